@@ -1,0 +1,47 @@
+"""The failures that are expected, each worded for the person who can put it right."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from os import PathLike
+
+
+class StartupError(Exception):
+    """The server cannot start as asked. The message is one line that names the cause."""
+
+
+class ModelFileError(StartupError):
+    """A model cannot be found, read or understood."""
+
+    def __init__(self, source: str | PathLike[str], defect: str) -> None:
+        super().__init__(f"{source}: {defect}")
+
+
+class BadRequest(Exception):
+    """A request that is wrong in itself, whatever the load."""
+
+    def __init__(self, field: str | None, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Trouble(StrEnum):
+    """Why a well-formed request was not answered."""
+
+    CONTEXT_EXCEEDED = "context_exceeded"  # Longer than the context limit.
+    NEVER_FITS = "never_fits"  # Too large for the budget even alone, so a retry is pointless.
+    MEMORY_TAKEN = "memory_taken"  # Within the budget, but another program holds the memory.
+    BUSY = "busy"  # The queue is full, or the wait was too long.
+    SHUTDOWN = "shutdown"
+    FAULT = "fault"  # The device failed.
+
+
+class Unserved(Exception):
+    """A request was refused before its first byte, or could not be finished."""
+
+    def __init__(
+        self, trouble: Trouble, message: str, *, retry_after_s: int | None = None, **details: int | str
+    ) -> None:
+        super().__init__(message)
+        self.trouble = trouble
+        self.retry_after_s = retry_after_s
+        self.details: Mapping[str, int | str] = details
