@@ -1,0 +1,170 @@
+"""The header of a GGUF file: its metadata, then a table of tensors. Nothing here touches the weights."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from mmap import mmap
+
+from engine.files.blocks import BLOCK_TYPES, BlockType
+from engine.files.cursor import Cursor
+from engine.files.defects import Defect, quoted
+from engine.files.mapped import release
+
+MAGIC = b"GGUF"
+VERSIONS = (2, 3)
+DEFAULT_ALIGNMENT_BYTES = 32
+MAX_DIMENSIONS = 4
+MAX_ENTRIES = 1 << 20  # Of keys or of tensors. The largest models have a few thousand.
+
+TYPES_BY_ID = {block_type.gguf_id: block_type for block_type in BLOCK_TYPES}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: BlockType
+    shape: tuple[int, ...]  # In NumPy's order, [out, in]. Blocks run along the last axis.
+    offset: int  # In bytes, from the start of the file.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.type.row_bytes(self.shape[-1])
+
+
+class Metadata(Mapping[str, object]):
+    """Values stay in the file and are decoded at each look-up, so a vocabulary costs nothing once it is dropped."""
+
+    def __init__(self, data: mmap, positions: Mapping[str, int]) -> None:
+        self._data = data
+        self._positions = positions
+
+    def __getitem__(self, key: str) -> object:
+        cursor = Cursor(self._data, self._positions[key], key)
+        value = cursor.value()
+        release(self._data, self._positions[key], cursor.position)
+        return value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._positions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+
+def read_header(data: mmap) -> tuple[Metadata, dict[str, Tensor]]:
+    """Read a header, and check that the file holds every tensor it lists."""
+    if data[: len(MAGIC)] != MAGIC:
+        raise Defect(f"not a GGUF file: {_guess_contents(data[:256])}")
+    cursor = Cursor(data, len(MAGIC), "the header")
+    _check_version(cursor.u32())
+    tensor_count, key_count = cursor.u64(), cursor.u64()
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise Defect(f"corrupt metadata: the header claims {key_count:,} keys and {tensor_count:,} tensors")
+
+    metadata = Metadata(data, _index_keys(cursor, key_count))
+    _refuse_split(metadata)
+    alignment = _alignment(metadata)
+    listed = _read_tensors(cursor, tensor_count, alignment)
+    data_start = cursor.position + -cursor.position % alignment
+    tensors = {name: replace(tensor, offset=data_start + tensor.offset) for name, tensor in listed.items()}
+    _check_extents(tensors, len(data))
+    release(data, 0, cursor.position)
+    return metadata, tensors
+
+
+def _guess_contents(start: bytes) -> str:
+    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<") and b"\0" not in start:
+        return "it is a web page; download the file itself, not the page that shows it"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull` to fetch the model"
+    if start[8:10] == b'{"':
+        return "it looks like safetensors; give the folder that holds it and its config.json"
+    return f"it starts with {start[:8]!r}"
+
+
+def _check_version(version: int) -> None:
+    if int.from_bytes(version.to_bytes(4, "little"), "big") in VERSIONS:
+        raise Defect("a big-endian GGUF file; only little-endian files are supported")
+    if version not in VERSIONS:
+        raise Defect(f"GGUF version {version} is not supported (only versions 2 and 3 are)")
+
+
+def _index_keys(cursor: Cursor, count: int) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for number in range(1, count + 1):
+        cursor.subject = f"key {number} of {count}"
+        key = cursor.name()
+        if key in positions:
+            raise Defect(f"key {quoted(key)} appears twice")
+        positions[key] = cursor.position
+        cursor.subject = f"key {quoted(key)}"
+        cursor.skip_value()
+    return positions
+
+
+def _refuse_split(metadata: Metadata) -> None:
+    parts = metadata.get("split.count")
+    if isinstance(parts, int) and parts > 1:
+        raise Defect(
+            f"one of {parts} parts of a split model, which is not supported; "
+            "join them with `llama-gguf-split --merge FIRST_PART OUTPUT`"
+        )
+
+
+def _alignment(metadata: Metadata) -> int:
+    alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT_BYTES)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise Defect(f"general.alignment is {quoted(alignment)}, not a power of two")
+    return alignment
+
+
+def _read_tensors(cursor: Cursor, count: int, alignment: int) -> dict[str, Tensor]:
+    """The table of tensors, with offsets as the file gives them: from the start of the data."""
+    tensors: dict[str, Tensor] = {}
+    for number in range(1, count + 1):
+        cursor.subject = f"tensor {number} of {count}"
+        name = cursor.name()
+        cursor.subject = subject = f"tensor {quoted(name)}"
+        if name in tensors:
+            raise Defect(f"{subject} appears twice")
+        dimensions = cursor.u32()
+        if not 1 <= dimensions <= MAX_DIMENSIONS:
+            raise Defect(f"{subject} has {dimensions:,} dimensions, not 1 to {MAX_DIMENSIONS}")
+        shape = tuple(cursor.u64() for _ in range(dimensions))[::-1]
+        block_type = _block_type(cursor.u32(), subject)
+        offset = cursor.u64()
+        if 0 in shape:
+            raise Defect(f"{subject} has the empty shape {list(shape)}")
+        if shape[-1] % block_type.block_weights:
+            raise Defect(
+                f"{subject} has rows of {shape[-1]:,} weights, "
+                f"not a whole number of {block_type.name} blocks of {block_type.block_weights}"
+            )
+        if offset % alignment:
+            raise Defect(f"{subject} is misaligned: its offset {offset:,} is not a multiple of {alignment}")
+        tensors[name] = Tensor(name, block_type, shape, offset)
+    return tensors
+
+
+def _block_type(type_id: int, subject: str) -> BlockType:
+    if type_id in TYPES_BY_ID:
+        return TYPES_BY_ID[type_id]
+    from gguf import GGMLQuantizationType  # Slow to import, and wanted only for the name.
+
+    names = {known.value: known.name for known in GGMLQuantizationType}
+    kind = f"unsupported type {names[type_id]}" if type_id in names else f"unknown type {type_id}"
+    supported = ", ".join(block_type.name for block_type in BLOCK_TYPES)
+    raise Defect(f"{subject} has the {kind}; the supported types are {supported}")
+
+
+def _check_extents(tensors: Mapping[str, Tensor], file_bytes: int) -> None:
+    in_order = sorted(tensors.values(), key=lambda tensor: tensor.offset)
+    for first, second in pairwise(in_order):
+        if first.offset + first.nbytes > second.offset:
+            raise Defect(f"tensors {quoted(first.name)} and {quoted(second.name)} overlap")
+    if in_order and (needed := in_order[-1].offset + in_order[-1].nbytes) > file_bytes:
+        raise Defect(f"cut short in the tensor data: it needs {needed:,} bytes, but has {file_bytes:,}")

@@ -1,0 +1,28 @@
+"""A file read through a mapping that does not stay in the resident set."""
+
+import mmap
+import stat
+from pathlib import Path
+
+from engine.files.defects import Defect
+
+# A fault maps more than the page it touched: its neighbours, or the whole of a large folio, on either side.
+FAULT_REACH_BYTES = 2 << 20
+
+
+def map_file(path: Path) -> mmap.mmap:
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        raise Defect("is a directory, not a file")
+    if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
+        raise Defect("is not a regular file")
+    if status.st_size == 0:
+        raise Defect("is empty")
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def release(data: mmap.mmap, start: int, stop: int) -> None:
+    """Drop the pages that reading data[start:stop] brought in. Views stay valid, and fault them in again."""
+    start = max(0, start - FAULT_REACH_BYTES) // mmap.PAGESIZE * mmap.PAGESIZE
+    data.madvise(mmap.MADV_DONTNEED, start, min(len(data), stop + FAULT_REACH_BYTES) - start)

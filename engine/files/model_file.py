@@ -1,0 +1,94 @@
+"""An open GGUF file: typed metadata, and weights handed out a slice at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Never, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.files.defects import Defect, blamed_on, quoted
+from engine.files.header import Tensor, read_header
+from engine.files.mapped import map_file, release
+
+SLICE_BYTES = 4 << 20
+
+Default = TypeVar("Default")
+Value = TypeVar("Value")
+
+REQUIRED: Never = cast(Never, object())  # No default. Being Never, it adds nothing to a getter's return type.
+
+
+class ModelFile:
+    """Opening reads and checks the header alone. Every defect is a ModelFileError that names the file.
+
+    The getters return their default when the key is absent. With no default, the key is required.
+    """
+
+    metadata: Mapping[str, object]
+    tensors: Mapping[str, Tensor]
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path)
+        with blamed_on(self.path):
+            self._data = map_file(self.path)
+            self.metadata, self.tensors = read_header(self._data)
+
+    def integer(self, key: str, default: int | Default = REQUIRED) -> int | Default:
+        return self._get(key, default, "an integer", lambda value: value if type(value) is int else None)
+
+    def number(self, key: str, default: float | Default = REQUIRED) -> float | Default:
+        return self._get(key, default, "a number", lambda value: float(value) if type(value) in (int, float) else None)
+
+    def text(self, key: str, default: str | Default = REQUIRED) -> str | Default:
+        return self._get(key, default, "a string", lambda value: value if type(value) is str else None)
+
+    def flag(self, key: str, default: bool | Default = REQUIRED) -> bool | Default:
+        return self._get(key, default, "true or false", lambda value: value if type(value) is bool else None)
+
+    def texts(self, key: str, default: list[str] | Default = REQUIRED) -> list[str] | Default:
+        return self._get(key, default, "an array of strings", lambda value: value if type(value) is list else None)
+
+    def integers(self, key: str, default: NDArray[np.int64] | Default = REQUIRED) -> NDArray[np.int64] | Default:
+        return self._get(key, default, "an array of integers", lambda value: _array(value, "iu", np.int64))
+
+    def numbers(self, key: str, default: NDArray[np.float64] | Default = REQUIRED) -> NDArray[np.float64] | Default:
+        return self._get(key, default, "an array of numbers", lambda value: _array(value, "iuf", np.float64))
+
+    def row_slices(self, tensor: Tensor, multiple_of: int = 16) -> Iterator[NDArray[np.uint8]]:
+        """Yield a tensor as consecutive read-only views [rows, row_bytes]; a vector is one row.
+
+        All but the last have a multiple of `multiple_of` rows. A slice leaves the resident set when the next is
+        asked for, so weights that are copied elsewhere are never held twice.
+        """
+        row_bytes = tensor.type.row_bytes(tensor.shape[-1])
+        step_bytes = max(1, SLICE_BYTES // (row_bytes * multiple_of)) * multiple_of * row_bytes
+        end = tensor.offset + tensor.nbytes
+        for start in range(tensor.offset, end, step_bytes):
+            stop = min(start + step_bytes, end)
+            try:
+                yield np.frombuffer(self._data, np.uint8, stop - start, start).reshape(-1, row_bytes)
+            finally:
+                release(self._data, start, stop)
+
+    def _get(self, key: str, default: Default, expected: str, accept: Callable[[Any], Value | None]) -> Value | Default:
+        with blamed_on(self.path):
+            if key not in self.metadata:
+                if default is REQUIRED:
+                    raise Defect(f"key {quoted(key)} is missing")
+                return default
+            found = self.metadata[key]
+            if (value := accept(found)) is None:
+                raise Defect(f"key {quoted(key)} should be {expected}, not {_describe(found)}")
+            return value
+
+
+def _array(value: object, kinds: str, dtype: type[np.generic]) -> NDArray[Any] | None:
+    return value.astype(dtype) if isinstance(value, np.ndarray) and value.dtype.kind in kinds else None
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype}"
+    return "an array of strings" if isinstance(value, list) else quoted(value)

@@ -1,0 +1,34 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from engine.files import locate
+from tests.support.models import write_llama
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside test vectors that may lie beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the outside test vectors in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("models") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def smollm_135m():
+    return locate("hf:HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smollm_360m():
+    return locate("hf:HuggingFaceTB/SmolLM2-360M-Instruct")
