@@ -1,0 +1,97 @@
+"""The Jinja dialect that chat templates are written in, with the template's special tokens sealed."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from engine.text.seals import Seals, unsealed
+
+# The methods of a string whose first argument is something to look for in it.
+_SEARCHES = frozenset(
+    {"count", "find", "rfind", "index", "rindex", "replace", "split", "rsplit", "partition", "rpartition"}
+    | {"startswith", "endswith", "removeprefix", "removesuffix"}
+)
+
+
+class TemplateRefusal(Exception):
+    """The template called `raise_exception`."""
+
+
+def compile_template(source: str, seals: Seals) -> Template:
+    """Templates also look for special tokens in messages, to drop old reasoning, so searches see through seals."""
+    sandbox = _Sandbox()
+    tree = sandbox.parse(source)
+    for data in tree.find_all(nodes.TemplateData):
+        data.data = seals.seal(data.data)
+    for constant in tree.find_all(nodes.Const):
+        if isinstance(constant.value, str):
+            constant.value = seals.seal(constant.value)
+    for comparison in list(tree.find_all(nodes.Compare)):
+        sides: list[nodes.Compare | nodes.Operand] = [comparison, *comparison.ops]
+        for side in sides:
+            side.expr = nodes.Filter(side.expr, "unsealed", [], [], None, None, lineno=comparison.lineno)
+    tree.set_environment(sandbox)
+    return sandbox.from_string(tree)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        self.filters.update(tojson=_to_json, replace=_replace, unsealed=unsealed)
+        self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        """Fail at once. Jinja would go on with an undefined value, which prints as nothing."""
+        raise SecurityError
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        text = getattr(function, "__self__", None)
+        if isinstance(text, str) and args and function.__name__ in _SEARCHES:
+            args = (_as_found_in(text, args[0]), *args[1:])
+        return super().call(context, function, *args, **kwargs)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only passes them through."""
+
+    tags = {"generation"}  # noqa: RUF012 - The base class declares it so.
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _as_found_in(text: str, sought: Any) -> Any:
+    """What to search for: the sealed spelling in text that the template made, the plain one in a message."""
+    return sought if isinstance(sought, str) and sought in text else unsealed(sought)
+
+
+def _replace(value: object, old: object, new: object, count: int = -1) -> str:
+    text = str(value)
+    return text.replace(_as_found_in(text, str(old)), str(new), count)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise TemplateRefusal(unsealed(str(message)))
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

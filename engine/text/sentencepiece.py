@@ -1,0 +1,68 @@
+"""SentencePiece: neighbours are merged while they make a token, the best score first."""
+
+import math
+import re
+
+from engine.files import ModelFile
+from engine.text.merging import build_merger
+from engine.text.vocabulary import Kind, Vocabulary
+
+_SPACE = "▁"
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+
+
+class SentencePiece:
+    """The `llama` model. A character that has no token is spelled in byte tokens, or failing that as unknown."""
+
+    adds_bos_by_default = True
+
+    def __init__(self, file: ModelFile, vocabulary: Vocabulary) -> None:
+        self.adds_space_prefix = file.flag("tokenizer.ggml.add_space_prefix", default=True)
+        words = vocabulary.of_kind(Kind.NORMAL)
+        fallbacks = vocabulary.of_kind(Kind.BYTE)
+        for text in fallbacks:
+            if not _BYTE_TOKEN.fullmatch(text):
+                raise vocabulary.damaged(f"the byte token {text[:80]!r} does not name a byte")
+        unknown = vocabulary.of_kind(Kind.UNKNOWN)
+        self._merge = build_merger(
+            words | fallbacks | unknown,
+            _rank_merges(words, _read_scores(file, vocabulary)),
+            byte_fallback=bool(fallbacks),
+            unk_token=next(iter(unknown), None),
+        )
+        self._neighbours = {word[at : at + 2] for word in words for at in range(len(word) - 1)}
+
+    def encode(self, text: str) -> list[int]:
+        return self._merge(text.replace(" ", _SPACE))
+
+    def find_cut(self, text: str, start: int, end: int) -> int | None:
+        """No merge can cross between two characters that are neighbours in no token."""
+        window = text[start - 1 : end].replace(" ", _SPACE)
+        return next((start + at for at in range(len(window) - 1) if window[at : at + 2] not in self._neighbours), None)
+
+    def piece(self, text: str, kind: Kind) -> bytes:
+        return bytes.fromhex(text[3:5]) if kind is Kind.BYTE else text.replace(_SPACE, " ").encode()
+
+
+def _read_scores(file: ModelFile, vocabulary: Vocabulary) -> list[float]:
+    scores: list[float] = file.numbers("tokenizer.ggml.scores").tolist()
+    if len(scores) != len(vocabulary.texts):
+        raise vocabulary.damaged(f"it has {len(vocabulary.texts)} tokens but {len(scores)} scores")
+    if any(map(math.isnan, scores)):
+        raise vocabulary.damaged("a score is not a number")
+    return scores
+
+
+def _rank_merges(words: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
+    """Every way to make a word from two others, best first.
+
+    SentencePiece settles a tie by position, which ranks cannot express. The words that tie in trained vocabularies are
+    runs of spaces, and for those, taking the longest first is the same as growing the leftmost.
+    """
+    best_first = sorted(words, key=lambda word: (-scores[words[word]], -len(word)))
+    return [
+        (word[:at], word[at:])
+        for word in best_first
+        for at in range(len(word) - 1, 0, -1)
+        if word[:at] in words and word[at:] in words
+    ]

@@ -1,0 +1,75 @@
+"""An answer's text, released as its tokens arrive."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+
+from engine.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Turns one answer's tokens into text, and ends it at a stop string.
+
+    Text is read a character at a time, so the result does not depend on how it falls into tokens. The first stop string
+    to be complete wins; of several that one character completes, the one that began first.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], *, starts_text: bool = False) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stops = [_StopString(text) for text in stop if text]
+        self._held: deque[str] = deque()
+        self._drops_space = starts_text and tokenizer.adds_space_prefix
+
+    def push(self, token: int) -> str:
+        """The text that is now safe to send: whole characters that cannot be the start of a stop string."""
+        if self.stopped or self._tokenizer.is_control(token):
+            return ""
+        return self._read(self._utf8.decode(self._tokenizer.piece(token)))
+
+    def flush(self) -> str:
+        """End the answer and release what was held. A character that was cut short becomes U+FFFD."""
+        if self.stopped:
+            return ""
+        return self._read(self._utf8.decode(b"", final=True)) + self._release(keep=0)
+
+    def _read(self, text: str) -> str:
+        if self._drops_space and text:
+            text, self._drops_space = text.removeprefix(" "), False
+        if not self._stops:
+            return text
+        for character in text:
+            self._held.append(character)
+            if met := [stop.matched for stop in self._stops if stop.advance(character)]:
+                self.stopped = True
+                before = self._release(keep=max(met))
+                self._held.clear()
+                return before
+        return self._release(keep=max(stop.matched for stop in self._stops))
+
+    def _release(self, keep: int) -> str:
+        return "".join(self._held.popleft() for _ in range(len(self._held) - keep))
+
+
+class _StopString:
+    """Follows how much of one stop string the text ends with, by the method of Knuth, Morris and Pratt."""
+
+    def __init__(self, text: str) -> None:
+        self.matched = 0
+        self._text = text
+        # Entry n is what is left of a match of n characters when it fails. The table grows only as far as a match has
+        # come, so a huge stop string costs nothing.
+        self._fallback = [0, 0]
+
+    def advance(self, character: str) -> bool:
+        """Take the text's next character, and say whether the stop string is now complete."""
+        self.matched = self._extend(self.matched, character)
+        if self.matched == len(self._fallback):
+            self._fallback.append(self._extend(self._fallback[-1], character))
+        return self.matched == len(self._text)
+
+    def _extend(self, matched: int, character: str) -> int:
+        while matched and self._text[matched] != character:
+            matched = self._fallback[matched]
+        return matched + (self._text[matched] == character)

@@ -1,0 +1,90 @@
+"""Chat messages to a prompt, by the model file's own template."""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import Template, TemplateSyntaxError, UndefinedError
+from jinja2.exceptions import SecurityError
+
+from engine.errors import BadRequest
+from engine.files import ModelFile
+from engine.text.sandbox import TemplateRefusal, compile_template
+from engine.text.seals import Seals, unsealed
+from engine.text.tokenizer import Tokenizer, well_formed
+
+Messages = Sequence[Mapping[str, Any]]
+
+_MAX_QUOTED_CHARS = 300
+
+
+class ChatTemplate:
+    """A file's chat template. One that is missing or broken fails each chat, but leaves completions working."""
+
+    def __init__(self, file: ModelFile, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._seals = Seals(tokenizer.specials)
+        self._token_names = {
+            name: "" if token is None else self._seals.seal(tokenizer.decode([token]))
+            for name, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos))
+        }
+        self._template: Template | None = None
+        self._defect = "this model has no chat template"
+        if source := file.text("tokenizer.chat_template", default=""):
+            try:
+                self._template = compile_template(source, self._seals)
+            except TemplateSyntaxError as error:
+                reason = _one_line(error.message or "")
+                self._defect = f"this model's chat template does not compile (line {error.lineno}: {reason})"
+            except (SyntaxError, RecursionError, ValueError):  # Jinja leaves some faults for Python to find.
+                self._defect = "this model's chat template does not compile"
+
+    def render(self, /, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """The prompt as text, in which the template's special tokens and a user's look alike. Use `encode` to serve."""
+        return str(unsealed(self._render_sealed(messages, add_generation_prompt, variables)))
+
+    def encode(self, /, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
+        """The prompt's tokens. Only the template can add special ones: all that the arguments hold is plain text."""
+        prompt = self._render_sealed(messages, add_generation_prompt, variables)
+        return self._tokenizer.encode_parts(self._seals.split(prompt), add_bos=True)
+
+    def _render_sealed(self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any]) -> str:
+        if self._template is None:
+            raise BadRequest("messages", f"{self._defect}; send a prompt to /v1/completions instead")
+        try:
+            request = _plain({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
+            return self._template.render({"tools": None, "documents": None, **self._token_names, **request})
+        except Exception as error:  # A template is a stranger's program, and may fail in any way.
+            raise BadRequest("messages", _explain(error)) from None
+
+
+def _plain(value: Any) -> Any:
+    """A copy of a request's value in which every string is well formed, and so holds no seal."""
+    if isinstance(value, str):
+        return well_formed(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value
+
+
+def _explain(error: Exception) -> str:
+    """Say what went wrong in the template's terms. Python's own wording is of no use to a client."""
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == "<template>"]
+    where = f" at line {lines[-1]}" if lines else ""
+    match error:
+        case TemplateRefusal():
+            return f"the chat template refused these messages: {_one_line(str(error))}"
+        case SecurityError():
+            return f"the chat template tried something that its sandbox forbids{where}"
+        case UndefinedError():
+            return f"the chat template needs a value{where} that the request does not have"
+        case RecursionError():
+            return "the messages or the chat template are nested too deeply"
+        case _:
+            return f"the chat template failed on these messages{where}"
+
+
+def _one_line(text: str) -> str:
+    return " ".join(well_formed(text[:_MAX_QUOTED_CHARS]).split())

@@ -1,0 +1,127 @@
+"""Text to tokens and back, from a model file's metadata."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
+
+from engine.errors import BadRequest, ModelFileError
+from engine.files import ModelFile
+from engine.text.byte_level import ByteLevel
+from engine.text.literals import Literals
+from engine.text.sentencepiece import SentencePiece
+from engine.text.vocabulary import Kind, Vocabulary
+
+# Merging takes far more memory than the text it works on, so long text is encoded in chunks. A chunk ends at the first
+# place past CHUNK_CHARS where a cut cannot change the tokens. Only a run with no such place is cut by force.
+CHUNK_CHARS = 1 << 12
+MAX_CHUNK_CHARS = 1 << 16
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Scheme(Protocol):
+    """What differs between the values of `tokenizer.ggml.model`. It knows nothing of special tokens."""
+
+    adds_bos_by_default: bool
+    adds_space_prefix: bool
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def find_cut(self, text: str, start: int, end: int) -> int | None:
+        """The first index in [start, end) at which the text can be cut without changing its tokens."""
+
+    def piece(self, text: str, kind: Kind) -> bytes:
+        """The bytes of the ordinary token that the file spells so."""
+
+
+_SCHEMES: dict[str, Callable[[ModelFile, Vocabulary], Scheme]] = {"gpt2": ByteLevel, "llama": SentencePiece}
+
+
+def well_formed(text: str) -> str:
+    """The text with U+FFFD for each lone surrogate, which JSON can carry and UTF-8 cannot."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+class Tokenizer:
+    """A model's tokenizer. It never changes once built, so threads may share it."""
+
+    def __init__(self, file: ModelFile) -> None:
+        name = file.text("tokenizer.ggml.model")
+        if name not in _SCHEMES:
+            raise ModelFileError(file.path, f"unknown tokenizer.ggml.model {name!r} (known: {', '.join(_SCHEMES)})")
+        vocabulary = Vocabulary(file)
+        self._scheme = _SCHEMES[name](file, vocabulary)
+        self._kinds = vocabulary.kinds
+        self._pieces = [
+            self._scheme.piece(text, kind) if text and kind in (Kind.NORMAL, Kind.BYTE) else text.encode()
+            for text, kind in zip(vocabulary.texts, vocabulary.kinds, strict=True)
+        ]
+        self.size = len(self._pieces)
+        # Results refer to these objects, so that a token costs 8 bytes instead of 40.
+        self._shared_ints = list(range(self.size))
+
+        self.bos, self.eos, self.end_tokens = vocabulary.bos, vocabulary.eos, vocabulary.end_tokens
+        self.adds_space_prefix = self._scheme.adds_space_prefix
+        self._adds_bos = file.flag("tokenizer.ggml.add_bos_token", default=self._scheme.adds_bos_by_default)
+        self._adds_eos = file.flag("tokenizer.ggml.add_eos_token", default=False)
+
+        added = vocabulary.of_kind(Kind.USER_DEFINED)
+        words = {text: token for text, token in added.items() if _is_word(text)}
+        markup = {text: token for text, token in added.items() if text not in words}
+        self._added_words = Literals(words)
+        self.specials = Literals(markup | vocabulary.of_kind(Kind.CONTROL, Kind.UNKNOWN))
+
+    def encode(self, text: str, *, parse_special: bool = True, add_special: bool = False) -> list[int]:
+        """Without `parse_special`, the spelling of a special token is text like any other."""
+        tokens = self.encode_parts(self.specials.split(text) if parse_special else [text], add_bos=add_special)
+        if add_special and self._adds_eos and self.eos is not None and tokens[-1:] != [self.eos]:
+            tokens.append(self.eos)
+        return tokens
+
+    def encode_parts(self, parts: Iterable[str | int], *, add_bos: bool) -> list[int]:
+        """Encode special tokens and the plain text between them. BOS is added only if the file asks for it too."""
+        tokens: list[int] = []
+        for part in parts:
+            for item in self._added_words.split(part) if isinstance(part, str) else [part]:
+                if isinstance(item, int):
+                    tokens.append(item)
+                    continue
+                for chunk in self._chunks(item):
+                    tokens.extend(map(self._shared_ints.__getitem__, self._scheme.encode(well_formed(chunk))))
+        if add_bos and self._adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
+            tokens.insert(0, self.bos)
+        return tokens
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character. A control token gives its spelling."""
+        return self._pieces[token]
+
+    def is_control(self, token: int) -> bool:
+        """Whether the token is no part of an answer's text. User-defined ones, such as `</think>`, are part of it."""
+        return self._kinds[token] in (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The inverse of `encode`: control tokens are shown, and the spaces that it prefixed are dropped."""
+        data = bytearray()
+        prefixed = self.adds_space_prefix
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise BadRequest("tokens", f"{token} is not a token of this model, whose ids are 0 to {self.size - 1}")
+            ordinary = self._kinds[token] in (Kind.NORMAL, Kind.BYTE)
+            data += self._pieces[token].removeprefix(b" ") if prefixed and ordinary else self._pieces[token]
+            prefixed = self.adds_space_prefix and not ordinary
+        return data.decode(errors="replace")
+
+    def _chunks(self, text: str) -> Iterator[str]:
+        prefix = " " if self.adds_space_prefix else ""
+        start = 0
+        while start < len(text):
+            limit = start + MAX_CHUNK_CHARS
+            end = self._scheme.find_cut(text, start + CHUNK_CHARS, limit) or limit
+            yield prefix + text[start:end]
+            start, prefix = end, ""
+
+
+def _is_word(added: str) -> bool:
+    """Some vocabularies add indents, characters or words as user-defined tokens. Those are text, not markup."""
+    return len(added) == 1 or added.isspace() or added.isalnum()
