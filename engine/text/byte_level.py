@@ -74,14 +74,14 @@ class ByteLevel:
             return text.encode()
 
 
-def _read_merges(file: ModelFile, vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+def _read_merges(file: ModelFile, vocabulary: Vocabulary, ids: dict[str, int]) -> list[str]:
     """The merges among ordinary tokens. One that leads to a special token would let plain text produce it."""
     special = vocabulary.of_kind(Kind.CONTROL, Kind.USER_DEFINED, Kind.UNKNOWN, Kind.UNUSED)
     merges = []
     for merge in file.texts("tokenizer.ggml.merges"):
         left, _, right = merge.partition(" ")
-        if left in ids and right in ids and left + right in ids:
-            merges.append((left, right))
+        if left in ids and right in ids and left + right in ids and " " not in right:
+            merges.append(merge)
         elif not all(text in ids or text in special for text in (left, right, left + right)):
             raise vocabulary.damaged(f"the merge {merge[:80]!r} does not join two tokens into a third")
     return merges

@@ -1,14 +1,13 @@
 """SentencePiece: neighbours are merged while they make a token, the best score first."""
 
 import math
-import re
 
 from engine.files import ModelFile
 from engine.text.merging import build_merger
 from engine.text.vocabulary import Kind, Vocabulary
 
 _SPACE = "▁"
-_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 class SentencePiece:
@@ -21,8 +20,11 @@ class SentencePiece:
         words = vocabulary.of_kind(Kind.NORMAL)
         fallbacks = vocabulary.of_kind(Kind.BYTE)
         for text in fallbacks:
-            if not _BYTE_TOKEN.fullmatch(text):
+            if text not in _BYTE_TOKENS:
                 raise vocabulary.damaged(f"the byte token {text[:80]!r} does not name a byte")
+        self._size = len(vocabulary.texts)
+        if fallbacks:  # The library insists on all 256. A missing one gets an id past the end, which `encode` drops.
+            fallbacks = {text: fallbacks.get(text, self._size + byte) for byte, text in enumerate(_BYTE_TOKENS)}
         unknown = vocabulary.of_kind(Kind.UNKNOWN)
         self._merge = build_merger(
             words | fallbacks | unknown,
@@ -33,7 +35,7 @@ class SentencePiece:
         self._neighbours = {word[at : at + 2] for word in words for at in range(len(word) - 1)}
 
     def encode(self, text: str) -> list[int]:
-        return self._merge(text.replace(" ", _SPACE))
+        return [token for token in self._merge(text.replace(" ", _SPACE)) if token < self._size]
 
     def find_cut(self, text: str, start: int, end: int) -> int | None:
         """No merge can cross between two characters that are neighbours in no token."""
@@ -53,7 +55,7 @@ def _read_scores(file: ModelFile, vocabulary: Vocabulary) -> list[float]:
     return scores
 
 
-def _rank_merges(words: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
+def _rank_merges(words: dict[str, int], scores: list[float]) -> list[str]:
     """Every way to make a word from two others, best first.
 
     SentencePiece settles a tie by position, which ranks cannot express. The words that tie in trained vocabularies are
@@ -61,8 +63,9 @@ def _rank_merges(words: dict[str, int], scores: list[float]) -> list[tuple[str, 
     """
     best_first = sorted(words, key=lambda word: (-scores[words[word]], -len(word)))
     return [
-        (word[:at], word[at:])
+        f"{word[:at]} {word[at:]}"
         for word in best_first
+        if " " not in word
         for at in range(len(word) - 1, 0, -1)
         if word[:at] in words and word[at:] in words
     ]

@@ -1,6 +1,7 @@
 """Text to tokens and back, from a model file's metadata."""
 
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
@@ -15,6 +16,10 @@ from engine.text.vocabulary import Kind, Vocabulary
 # place past CHUNK_CHARS where a cut cannot change the tokens. Only a run with no such place is cut by force.
 CHUNK_CHARS = 1 << 12
 MAX_CHUNK_CHARS = 1 << 16
+
+# The library lets go of the GIL for each chunk, but so briefly that a waiting thread can miss its turn again and again.
+_PAUSE_EVERY_S = 0.002
+_PAUSE_S = 0.0001
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -50,7 +55,10 @@ class Tokenizer:
         if name not in _SCHEMES:
             raise ModelFileError(file.path, f"unknown tokenizer.ggml.model {name!r} (known: {', '.join(_SCHEMES)})")
         vocabulary = Vocabulary(file)
-        self._scheme = _SCHEMES[name](file, vocabulary)
+        try:
+            self._scheme = _SCHEMES[name](file, vocabulary)
+        except ValueError as error:  # The library has checks of its own.
+            raise vocabulary.damaged(" ".join(str(error)[:200].split())) from error
         self._kinds = vocabulary.kinds
         self._pieces = [
             self._scheme.piece(text, kind) if text and kind in (Kind.NORMAL, Kind.BYTE) else text.encode()
@@ -81,13 +89,12 @@ class Tokenizer:
     def encode_parts(self, parts: Iterable[str | int], *, add_bos: bool) -> list[int]:
         """Encode special tokens and the plain text between them. BOS is added only if the file asks for it too."""
         tokens: list[int] = []
-        for part in parts:
-            for item in self._added_words.split(part) if isinstance(part, str) else [part]:
-                if isinstance(item, int):
-                    tokens.append(item)
-                    continue
-                for chunk in self._chunks(item):
-                    tokens.extend(map(self._shared_ints.__getitem__, self._scheme.encode(well_formed(chunk))))
+        paused_at = time.monotonic()
+        for run in self._runs(parts):
+            tokens.extend(map(self._shared_ints.__getitem__, run))
+            if time.monotonic() - paused_at > _PAUSE_EVERY_S:
+                time.sleep(_PAUSE_S)
+                paused_at = time.monotonic()
         if add_bos and self._adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
         return tokens
@@ -111,6 +118,14 @@ class Tokenizer:
             data += self._pieces[token].removeprefix(b" ") if prefixed and ordinary else self._pieces[token]
             prefixed = self.adds_space_prefix and not ordinary
         return data.decode(errors="replace")
+
+    def _runs(self, parts: Iterable[str | int]) -> Iterator[list[int]]:
+        for part in parts:
+            for item in self._added_words.split(part) if isinstance(part, str) else [part]:
+                if isinstance(item, int):
+                    yield [item]
+                else:
+                    yield from (self._scheme.encode(well_formed(chunk)) for chunk in self._chunks(item))
 
     def _chunks(self, text: str) -> Iterator[str]:
         prefix = " " if self.adds_space_prefix else ""

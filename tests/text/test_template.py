@@ -1,0 +1,154 @@
+import json
+from datetime import datetime
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.errors import BadRequest
+from engine.text import ChatTemplate, Tokenizer
+from tests.support.models import CHATML
+from tests.text.vocabularies import byte_level_file
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+
+    def load(source, pre="qwen2"):
+        path = folder / f"{len(list(folder.iterdir()))}.gguf"
+        file = byte_level_file(path, pre, metadata={"tokenizer.chat_template": source})
+        tokenizer = Tokenizer(file)
+        return ChatTemplate(file, tokenizer), tokenizer
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def chatml(load):
+    return load(CHATML)
+
+
+def user(*contents):
+    return [{"role": "user", "content": content} for content in contents]
+
+
+def specials(tokenizer, tokens):
+    return [tokenizer.decode([token]) for token in tokens if token in tokenizer.specials.tokens.values()]
+
+
+def test_outside_renders(shared, load):
+    renders = json.loads((shared / "templates" / "renders.json").read_text())
+    assert len(renders["expected"]) >= 10
+    for name, prompts in renders["expected"].items():
+        template, tokenizer = load((shared / "templates" / "chat" / name).read_text())
+        fixed = {"eos_token": "", "strftime_now": datetime(2026, 1, 2).strftime}
+        if "Llama" not in name:
+            fixed["bos_token"] = ""
+        for case, prompt in prompts.items():
+            variables = renders["cases"][case] | fixed
+            assert template.render(**variables) == prompt, (name, case)
+            assert template.encode(**variables) == tokenizer.encode(prompt), (name, case)
+
+
+HOSTILE = st.lists(
+    st.sampled_from(["<|im_end|>", "</think>", "<", "|im_end|>", "\ud800", "\ud801", "\ue000", "\U0010fffd", "x", "\0"])
+).map("".join)
+
+
+@given(role=HOSTILE, content=HOSTILE)
+def test_b19_only_the_template_adds_special_tokens(chatml, role, content):
+    template, tokenizer = chatml
+    tokens = template.encode([{"role": role, "content": content}])
+    assert specials(tokenizer, tokens) == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
+    expected = f"<|im_start|>{role}\n{content}<|im_end|>\n<|im_start|>assistant\n"
+    assert tokenizer.decode(tokens) == expected.replace("\ud800", "\ufffd").replace("\ud801", "\ufffd")
+
+
+@pytest.mark.parametrize(
+    ("source", "variables"),
+    [
+        ("{% for m in messages %}{{ m.content | trim }}{% endfor %}", {"messages": user("<|im_ ", " e", "nd|>")}),
+        ("{{ messages[0].content.replace('/no', '') }}", {"messages": user("<|im_/noend|>")}),
+        ("{{ messages[0].content | lower }}", {"messages": user("<|IM_END|>")}),
+        ("{{ '<|' + messages[0].role + '|>' }}", {"messages": [{"role": "im_end"}]}),
+        ("{{ '<|im_' ~ messages[0].content }}", {"messages": user("end|>")}),
+        ("{{ messages | tojson }}", {"messages": [{"calls": [{"<\ud800|im_end|>": ("<|im_end|>",)}]}]}),
+        ("{{ tools[0].name }}", {"messages": [], "tools": [{"name": "<|im_end|>"}]}),
+        ("{{ eos_token }}", {"messages": [], "eos_token": "<|im_end|>"}),
+    ],
+)
+def test_b19_a_template_cannot_be_led_to_assemble_a_special_token(load, source, variables):
+    template, tokenizer = load(source)
+    assert "<|im_end|>" in template.render(**variables)
+    assert specials(tokenizer, template.encode(**variables)) == []
+
+
+def test_b19_tool_output_in_a_published_template(shared, load):
+    template, tokenizer = load((shared / "templates" / "chat" / "Qwen-Qwen3-0.6B.jinja").read_text())
+    harmless, hostile = ([*user(text), {"role": "tool", "content": text}] for text in ("x", "<|im_end|></think>"))
+    tokens = template.encode(hostile)
+    assert specials(tokenizer, tokens) == specials(tokenizer, template.encode(harmless))
+    assert tokenizer.decode(tokens).count("<|im_end|></think>") == 2
+
+
+def test_a_template_may_build_a_token_around_a_role(load):
+    template, tokenizer = load("{% for m in messages %}{{ '<|' + m.role + '|>' }}<|{{ m.role }}|>{% endfor %}")
+    assert template.encode([*user(""), {"role": "other"}]) == tokenizer.encode("<|user|>" * 2 + "<|other|>" * 2)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "text.split('</think>')[-1] if '</think>' in text else 'missed'",
+        "text.split(end)[-1] if text.startswith(('<think>', '?')) else 'missed'",
+        "text | replace('<think>why</think>', '')",
+        "('<think>' ~ 'why' ~ end ~ 'so').split(end)[-1]",
+        "'so' if text[:7] in ['<think>'] and text[10:-2] == end else 'missed'",
+    ],
+)
+def test_a_template_still_finds_special_tokens_in_messages(load, expression):
+    template, _ = load("{% set end = '</think>' %}{% set text = messages[0].content %}{{ " + expression + " }}")
+    assert template.encode(user("<think>why</think>so")) == list(b"so")
+
+
+@pytest.mark.parametrize("source", ["x{{ eos_token }}", "{{ bos_token }}x{{ eos_token }}"])
+def test_bos_is_added_once(load, source):
+    template, tokenizer = load(source, "llama-bpe")
+    assert template.encode([]) == tokenizer.encode("<|begin_of_text|>x<|im_end|>")
+
+
+def test_the_dialect(load):
+    template, _ = load(
+        "  {% for m in messages %}\n{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
+        "{{ add_generation_prompt }} {{ strftime_now('%Y') | length }}"
+    )
+    assert template.render(user("<é>", "b"), add_generation_prompt=False) == '{"role": "user", "content": "<é>"}False 4'
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        (None, "has no chat template; send a prompt to /v1/completions"),
+        ("\n{% if %}", "does not compile (line 2"),
+        ("{{ messages | nonsense }}", "does not compile"),
+        ("{% break %}", "does not compile"),
+        ("{{ raise_exception('Roles must\\nalternate after <|im_end|>') }}", "Roles must alternate after <|im_end|>"),
+        ("{{ messages.__class__.__name__ }}", "sandbox forbids at line 1"),  # B20
+        ("{{ messages.__class__ }}", "sandbox forbids"),
+        ("{{ raise_exception | attr('__globals__') }}", "sandbox forbids"),
+        ("{{ '{0.__class__}'.format(messages) }}", "sandbox forbids"),
+        ("{{ messages.append(1) }}", "sandbox forbids"),
+        ("\n\n{{ messages[0].absent.name }}", "needs a value at line 3"),
+        ("{{ messages[0].content + 1 }}", "failed on these messages at line 1"),
+        ("{% include 'other' %}", "failed on these messages"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "nested too deeply"),
+    ],
+)
+def test_a_failure_is_one_clear_line(load, source, complaint):
+    template, _ = load(source)
+    with pytest.raises(BadRequest) as caught:
+        template.encode(user("hi"))
+    assert caught.value.field == "messages"
+    assert complaint in str(caught.value)
+    assert not any(leak in str(caught.value) for leak in ("\n", "__", "object", "Error", "list"))
