@@ -1,0 +1,67 @@
+"""The files of a checkpoint folder, as transformers saves one."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from engine.files.defects import Defect, quoted
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+SMALL_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, SHARD_INDEX)
+
+Form = TypeVar("Form")
+
+
+class ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def is_among(files: Collection[str]) -> bool:
+    return CONFIG in files and (WEIGHTS in files or SHARD_INDEX in files)
+
+
+def source_files(folder: Path) -> list[Path]:
+    """Every file that a conversion reads."""
+    present = {file.name for file in folder.iterdir()}
+    if not is_among(present):
+        ggufs = sorted(name for name in present if name.endswith(".gguf"))
+        hint = f"; to use a GGUF file in it, name the file, such as {ggufs[0]}" if ggufs else ""
+        raise Defect(f"not a safetensors checkpoint, which has {CONFIG} and {WEIGHTS} or {SHARD_INDEX}{hint}")
+    return [folder / name for name in (*SMALL_FILES, *weight_files(folder)) if (folder / name).exists()]
+
+
+def weight_files(folder: Path) -> list[str]:
+    if not (folder / SHARD_INDEX).exists():
+        return [WEIGHTS]
+    shards = sorted(set(read_json(folder, SHARD_INDEX, ShardIndex).weight_map.values()))
+    for shard in shards:
+        if "/" in shard or not shard.isprintable() or not shard.endswith(".safetensors"):
+            raise Defect(f"{SHARD_INDEX} names {quoted(shard)}, which is not a safetensors file in the same folder")
+    return shards
+
+
+def read_json(folder: Path, name: str, form: type[Form], *, optional: bool = False) -> Form:
+    """Read a file into a msgspec type. An optional file that is absent reads as `{}`."""
+    with reading(name):
+        absent = optional and not (folder / name).exists()
+        return msgspec.json.decode(b"{}" if absent else (folder / name).read_bytes(), type=form)
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Say which file of the folder a failure belongs to."""
+    try:
+        yield
+    except OSError as error:
+        raise Defect(f"{name}: {error.strerror}") from error
+    except (Defect, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Defect(f"{name}: {error}") from None

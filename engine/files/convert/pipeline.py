@@ -1,0 +1,89 @@
+"""Recognising the steps of a tokenizer.json. GGUF does not store them: it names a known recipe."""
+
+from typing import Any
+
+import msgspec
+
+from engine.files.defects import Defect, quoted
+
+SPACE_MARK = "▁"
+
+CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+LLAMA3 = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
+QWEN2 = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
+QWEN35 = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES
+DIGIT = r"\p{N}"
+
+# From the patterns that split the text, in order, to the value of tokenizer.ggml.pre.
+RECIPES = {(GPT2,): "gpt-2", (DIGIT, GPT2): "smollm", (LLAMA3,): "llama-bpe", (QWEN2,): "qwen2", (QWEN35,): "qwen35"}
+
+
+class Step(msgspec.Struct):
+    """A normaliser, pre-tokenizer or post-processor. Each type uses a few of the fields."""
+
+    type: str
+    normalizers: list["Step"] = []
+    pretokenizers: list["Step"] = []
+    processors: list["Step"] = []
+    pattern: dict[str, str] = {}
+    content: str = ""
+    prepend: str = ""
+    behavior: str = ""
+    invert: bool = False
+    individual_digits: bool = False
+    use_regex: bool = True
+    add_prefix_space: bool | None = None
+    prepend_scheme: str = "always"
+    single: list[dict[str, Any]] = []
+
+
+def flatten(*steps: Step | None) -> list[Step]:
+    flat = []
+    for step in filter(None, steps):
+        flat += flatten(*step.normalizers, *step.pretokenizers, *step.processors) if step.type == "Sequence" else [step]
+    return flat
+
+
+def byte_level_metadata(steps: list[Step]) -> dict[str, object]:
+    metadata: dict[str, object] = {}
+    patterns = []
+    for step in steps:
+        match step:
+            case Step(type="NFC"):
+                metadata["tokenizer.ggml.normalizer.nfc"] = True
+            case Step(type="Digits", individual_digits=True):
+                patterns.append(DIGIT)
+            case Step(type="Split", pattern={"Regex": pattern}, behavior="Isolated", invert=False):
+                patterns.append(pattern)
+            case Step(type="ByteLevel", add_prefix_space=False):
+                patterns += [GPT2] if step.use_regex else []
+            case _:
+                raise _unsupported(step)
+    if (recipe := RECIPES.get(tuple(patterns))) is None:
+        raise Defect(f"it splits text by {quoted(patterns)}, which is none of {', '.join(RECIPES.values())}")
+    return metadata | {"tokenizer.ggml.pre": recipe}
+
+
+def sentencepiece_metadata(steps: list[Step]) -> dict[str, object]:
+    space_prefix = False
+    for step in steps:
+        match step:
+            case Step(type="Prepend") if step.prepend == SPACE_MARK:
+                space_prefix = True
+            case Step(type="Metaspace"):
+                space_prefix |= step.prepend_scheme != "never" and step.add_prefix_space is not False
+            case Step(type="Replace", pattern={"String": " "}) if step.content == SPACE_MARK:
+                pass
+            case _:
+                raise _unsupported(step)
+    return {"tokenizer.ggml.pre": "default", "tokenizer.ggml.add_space_prefix": space_prefix}
+
+
+def adds_bos(post_processor: Step | None) -> bool:
+    return any(step.single and "SpecialToken" in step.single[0] for step in flatten(post_processor))
+
+
+def _unsupported(step: Step) -> Defect:
+    return Defect(f"its {quoted(step.type)} step cannot be stored in GGUF")

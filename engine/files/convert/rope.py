@@ -1,0 +1,84 @@
+"""A checkpoint's rope settings in GGUF's terms. One that would be lost is refused, since it changes every answer."""
+
+import math
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.files.convert.config import Config, Positive, Size
+from engine.files.defects import Defect, quoted
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    rope_theta: Positive
+    rope_type: str | None = None
+    type: str = "default"  # The older spelling.
+    partial_rotary_factor: float | None = None
+    factor: Positive | None = None
+    original_max_position_embeddings: Size | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    attention_factor: float | None = None
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    truncate: bool = True
+    finetuned: bool = False  # Has no effect.
+
+
+@dataclass(frozen=True)
+class Rope:
+    metadata: dict[str, object]  # Keys without the architecture's prefix.
+    divisors: NDArray[np.float32] | None = None  # One for each pair's frequency: the tensor `rope_freqs`.
+
+
+def convert_rope(config: Config) -> Rope:
+    settings = _read_settings(config)
+    kind = settings.rope_type or settings.type
+    if kind not in ("default", "linear", "yarn", "llama3"):
+        raise Defect(f"rope type {quoted(kind)} cannot be stored in GGUF; only linear, yarn and llama3 scaling can")
+    _require_usual(settings, partial_rotary_factor=1)
+    metadata: dict[str, object] = {"rope.freq_base": settings.rope_theta, "rope.dimension_count": config.head_width}
+    if kind == "default":
+        return Rope(metadata)
+
+    if (factor := settings.factor) is None:
+        raise Defect(f"{kind} rope scaling needs a factor")
+    trained_tokens = settings.original_max_position_embeddings or config.max_position_embeddings
+    if kind == "llama3":
+        return Rope(metadata, _llama3_divisors(settings, factor, trained_tokens, config.head_width))
+    metadata |= {"rope.scaling.type": kind, "rope.scaling.factor": factor}
+    if kind == "yarn":
+        attention_factor = 1 + 0.1 * math.log(max(factor, 1))
+        _require_usual(settings, attention_factor=attention_factor, beta_fast=32, beta_slow=1, truncate=True)
+        metadata["rope.scaling.original_context_length"] = trained_tokens
+    return Rope(metadata)
+
+
+def _read_settings(config: Config) -> Settings:
+    outer = {"rope_theta": config.rope_theta, "partial_rotary_factor": config.partial_rotary_factor}
+    inner = config.rope_scaling or config.rope_parameters or {}
+    given = outer | {key: value for key, value in inner.items() if value is not None}
+    try:
+        return msgspec.convert(given, Settings)
+    except msgspec.ValidationError as error:
+        kind = given.get("rope_type", given.get("type", "default"))
+        raise Defect(f"these {quoted(kind)} rope settings cannot be stored in GGUF: {error}") from None
+
+
+def _require_usual(settings: Settings, **usual_values: float) -> None:
+    for name, usual in usual_values.items():
+        value = getattr(settings, name)
+        if value is not None and not math.isclose(value, usual, rel_tol=1e-6):
+            raise Defect(f"rope setting {name} = {value} cannot be stored in GGUF, which implies {usual}")
+
+
+def _llama3_divisors(settings: Settings, factor: float, trained_tokens: int, head_width: int) -> NDArray[np.float32]:
+    """Pairs that turned often within the trained context keep their speed; slow ones are slowed by `factor`."""
+    low, high = settings.low_freq_factor, settings.high_freq_factor
+    if high <= low:
+        raise Defect("llama3 rope scaling needs a high_freq_factor above its low_freq_factor")
+    turns = trained_tokens * settings.rope_theta ** (-np.arange(0, head_width, 2) / head_width) / math.tau
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / factor), np.float32)

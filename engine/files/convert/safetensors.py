@@ -1,0 +1,84 @@
+"""The safetensors format: the length of a JSON table, the table, and then the bytes that it describes."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from mmap import mmap
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.files.convert.checkpoint import reading
+from engine.files.defects import Defect, quoted
+from engine.files.mapped import map_file, release
+
+LENGTH_BYTES = 8
+TABLE_LIMIT_BYTES = 100_000_000  # The format's own limit.
+STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # NumPy has no BF16.
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[Count, ...]
+    data_offsets: tuple[Count, Count]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    data: mmap
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def slices(self, rows: int) -> Iterator[NDArray[np.float32]]:
+        """Yield copies of up to `rows` entries of the first axis, keeping none of the file resident."""
+        storage = np.dtype(STORAGE[self.dtype])
+        row_bytes = math.prod(self.shape[1:]) * storage.itemsize
+        end = self.offset + self.shape[0] * row_bytes
+        for start in range(self.offset, end, rows * row_bytes):
+            stop = min(start + rows * row_bytes, end)
+            values = np.frombuffer(self.data[start:stop], storage).reshape(-1, *self.shape[1:])
+            release(self.data, start, stop)
+            if self.dtype == "BF16":  # The upper half of an F32.
+                yield (values.astype(np.uint32) << 16).view(np.float32)
+            else:
+                yield values.astype(np.float32)
+
+
+def read_tensors(folder: Path, files: Iterable[str]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        with reading(file):
+            for name, tensor in _read_table(map_file(folder / file)):
+                if tensors.setdefault(name, tensor) is not tensor:
+                    raise Defect(f"tensor {quoted(name)} is also in another shard")
+    return tensors
+
+
+def _read_table(data: mmap) -> Iterator[tuple[str, StoredTensor]]:
+    data_start = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
+    if data_start > TABLE_LIMIT_BYTES:
+        pointer = data[:23] == b"version https://git-lfs"
+        raise Defect("a Git LFS pointer; run `git lfs pull` to fetch it" if pointer else "not a safetensors file")
+    _require_length(data, data_start)
+    table = msgspec.json.decode(data[LENGTH_BYTES:data_start], type=dict[str, object])
+    table.pop("__metadata__", None)
+    entries = msgspec.convert(table, dict[str, Entry])
+    _require_length(data, data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0))
+    for name, entry in entries.items():
+        if entry.dtype not in STORAGE:
+            raise Defect(f"tensor {quoted(name)} is {quoted(entry.dtype)}; only {', '.join(STORAGE)} can be converted")
+        start, stop = entry.data_offsets
+        if stop - start != math.prod(entry.shape) * np.dtype(STORAGE[entry.dtype]).itemsize:
+            raise Defect(f"tensor {quoted(name)} has {stop - start:,} bytes, which does not match its shape")
+        yield name, StoredTensor(data, data_start + start, entry.dtype, entry.shape)
+
+
+def _require_length(data: mmap, size_bytes: int) -> None:
+    if len(data) < size_bytes:
+        raise Defect(f"cut short: it needs {size_bytes:,} bytes, but has {len(data):,}")

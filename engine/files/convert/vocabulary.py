@@ -1,0 +1,174 @@
+"""A checkpoint's tokenizer as GGUF metadata: tokens, merges or scores, special ids and chat templates."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+from gguf import TokenType
+
+from engine.files.convert import pipeline
+from engine.files.convert.checkpoint import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    read_json,
+    reading,
+)
+from engine.files.convert.pipeline import Step
+from engine.files.defects import Defect, quoted
+
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+MERGE: msgspec.json.Decoder[str | tuple[str, str]] = msgspec.json.Decoder(str | tuple[str, str])  # Older, newer.
+
+
+class AddedToken(msgspec.Struct):
+    id: int
+    content: str
+    special: bool = False
+
+
+class Bpe(msgspec.Struct):
+    type: str = "BPE"
+    vocab: dict[str, int] | list[object] = {}  # A list in other kinds of tokenizer.
+    merges: list[msgspec.Raw] = []  # Decoded one by one: as pairs of strings, all at once, they take tens of MiB.
+    byte_fallback: bool = False
+    unk_token: str | None = None
+
+
+class Tokenizer(msgspec.Struct):
+    model: Bpe
+    added_tokens: list[AddedToken] = []
+    normalizer: Step | None = None
+    pre_tokenizer: Step | None = None
+    post_processor: Step | None = None
+
+
+class Spelled(msgspec.Struct):
+    content: str
+
+
+class NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class TokenizerConfig(msgspec.Struct):
+    bos_token: str | Spelled | None = None
+    eos_token: str | Spelled | None = None
+    unk_token: str | Spelled | None = None
+    pad_token: str | Spelled | None = None
+    add_bos_token: bool | None = None
+    chat_template: str | list[NamedTemplate] | None = None
+
+
+class SpecialIds(msgspec.Struct):
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+    @property
+    def ends(self) -> list[int | None]:
+        return [*self.eos_token_id] if isinstance(self.eos_token_id, list) else [self.eos_token_id]
+
+
+def vocabulary_metadata(folder: Path, vocab_size: int) -> dict[str, object]:
+    tokenizer = read_json(folder, TOKENIZER, Tokenizer)
+    settings = read_json(folder, TOKENIZER_CONFIG, TokenizerConfig, optional=True)
+    with reading(TOKENIZER):
+        tokens, types = _list_tokens(tokenizer, vocab_size)
+        rules = _describe_rules(tokenizer, tokens)
+    add_bos = pipeline.adds_bos(tokenizer.post_processor) if settings.add_bos_token is None else settings.add_bos_token
+    return {
+        **rules,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": types,
+        "tokenizer.ggml.add_bos_token": add_bos,
+        **_special_ids(folder, settings, tokens),
+        **_chat_templates(folder, settings),
+    }
+
+
+def _list_tokens(tokenizer: Tokenizer, vocab_size: int) -> tuple[list[str], list[int]]:
+    """One entry for each row of the embeddings, which are often padded beyond the tokenizer's last id."""
+    model = tokenizer.model
+    if model.type != "BPE" or not isinstance(model.vocab, dict):
+        raise Defect(f"a {quoted(model.type)} tokenizer cannot be converted, only a BPE one")
+    if not model.merges:
+        raise Defect("it has no merges")
+    tokens = [""] * vocab_size
+    types = [TokenType.UNUSED.value] * vocab_size
+
+    def place(token_id: int, token: str, token_type: TokenType) -> None:
+        if not 0 <= token_id < vocab_size:
+            raise Defect(f"token {quoted(token)} has id {token_id}, but the model has only {vocab_size} tokens")
+        tokens[token_id] = token
+        types[token_id] = (TokenType.UNKNOWN if model.byte_fallback and token == model.unk_token else token_type).value
+
+    for token, token_id in model.vocab.items():
+        is_byte = model.byte_fallback and BYTE_TOKEN.fullmatch(token)
+        place(token_id, token, TokenType.BYTE if is_byte else TokenType.NORMAL)
+    for added in tokenizer.added_tokens:
+        place(added.id, added.content, TokenType.CONTROL if added.special else TokenType.USER_DEFINED)
+    return [token or f"[PAD{token_id}]" for token_id, token in enumerate(tokens)], types
+
+
+def _describe_rules(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, object]:
+    steps = pipeline.flatten(tokenizer.normalizer, tokenizer.pre_tokenizer)
+    merges = map(_decode_merge, tokenizer.model.merges)
+    if any(step.type == "ByteLevel" for step in steps):
+        recipe = pipeline.byte_level_metadata(steps)
+        return {"tokenizer.ggml.model": "gpt2", **recipe, "tokenizer.ggml.merges": list(merges)}
+    if not tokenizer.model.byte_fallback:
+        raise Defect("it is neither byte-level BPE nor SentencePiece with byte fallback")
+
+    # SentencePiece joins the pair whose result scores highest, so an early merge becomes a high score.
+    ranks: dict[str, int] = {}
+    for merge in merges:
+        ranks.setdefault(merge.replace(" ", ""), len(ranks))
+    scores = [float(-ranks.get(token, len(ranks))) for token in tokens]
+    return {"tokenizer.ggml.model": "llama", **pipeline.sentencepiece_metadata(steps), "tokenizer.ggml.scores": scores}
+
+
+def _decode_merge(raw: msgspec.Raw) -> str:
+    merge = MERGE.decode(raw)
+    return merge if isinstance(merge, str) else " ".join(merge)
+
+
+def _special_ids(folder: Path, settings: TokenizerConfig, tokens: list[str]) -> Mapping[str, int]:
+    """The tokenizer's choices come first. GGUF has room for two more ids that end a reply, beside EOS."""
+
+    def find(token: str | Spelled | None) -> int | None:
+        text = token.content if isinstance(token, Spelled) else token
+        return tokens.index(text) if text and text in tokens else None
+
+    def valid(*candidates: int | None) -> list[int]:
+        return [found for found in dict.fromkeys(candidates) if found is not None and 0 <= found < len(tokens)]
+
+    config = read_json(folder, CONFIG, SpecialIds)
+    generation = read_json(folder, GENERATION_CONFIG, SpecialIds, optional=True)
+    ids_by_roles = {
+        ("bos",): valid(find(settings.bos_token), config.bos_token_id),
+        ("eos", "eot", "eom"): valid(find(settings.eos_token), *(valid(*generation.ends) or config.ends)),
+        ("unknown",): valid(find(settings.unk_token)),
+        ("padding",): valid(find(settings.pad_token)),
+    }
+    return {
+        f"tokenizer.ggml.{role}_token_id": token_id
+        for roles, ids in ids_by_roles.items()
+        for role, token_id in zip(roles, ids, strict=False)
+    }
+
+
+def _chat_templates(folder: Path, settings: TokenizerConfig) -> Mapping[str, str]:
+    key = "tokenizer.chat_template"
+    if (folder / CHAT_TEMPLATE).exists():
+        with reading(CHAT_TEMPLATE):
+            return {key: (folder / CHAT_TEMPLATE).read_text(encoding="utf-8")}
+    if isinstance(settings.chat_template, str):
+        return {key: settings.chat_template}
+    return {
+        key if named.name == "default" else f"{key}.{named.name}": named.template
+        for named in settings.chat_template or ()
+    }

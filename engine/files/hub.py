@@ -1,0 +1,136 @@
+"""Models on the Hugging Face hub: which of a repository's files to fetch, and fetching them."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from engine.files.cache import require_space
+from engine.files.convert import checkpoint, convert_once, describe_model, target_type
+from engine.files.defects import Defect
+from engine.files.progress import announce
+
+# A plain download streams through one small buffer. The Xet client's buffers are outside any budget of ours.
+os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+
+LISTING_TIMEOUT_S = 15
+DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
+NOT_A_MODEL = re.compile(r"(^|[-_.])mmproj|(^|[-_.])imatrix\.gguf$", re.IGNORECASE)
+SPLIT_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Repository:
+    """One commit of a repository, so that all its files belong together."""
+
+    name: str
+    commit: str
+    file_bytes: Mapping[str, int]
+    unreachable: str | None = None  # Why the hub could not be asked, if these are only the files already downloaded.
+
+    @property
+    def folder(self) -> Path:
+        return _snapshots(self.name) / self.commit
+
+    def download(self, files: Iterable[str]) -> None:
+        missing = [file for file in files if not (self.folder / file).exists()]
+        if not missing:
+            return
+        require_space(self.folder, sum(self.file_bytes.get(file, 0) for file in missing), "HF_HOME")
+        announce(f"Downloading {', '.join(missing)} from {self.name}")
+        for file in missing:
+            try:
+                hf_hub_download(self.name, file, revision=self.commit)
+            except Exception as error:
+                raise Defect(f"cannot download {file}: {_explain(error)}") from error
+
+
+def open_repository(name: str) -> Repository:
+    try:
+        info = HfApi().model_info(name, files_metadata=True, timeout=LISTING_TIMEOUT_S)
+    except Exception as error:  # The library passes on its HTTP client's errors, and changes client between versions.
+        if snapshot := max(_snapshots(name).glob("*"), key=lambda folder: folder.stat().st_mtime, default=None):
+            files = {str(file.relative_to(snapshot)): 0 for file in snapshot.rglob("*") if file.is_file()}
+            return Repository(name, snapshot.name, files, unreachable=_explain(error))
+        raise Defect(_explain(error)) from error
+    return Repository(name, str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()})
+
+
+def fetch_model(repository: Repository, quant: str | None, convert_to: str | None) -> Path:
+    """Download the GGUF file that `quant` names or, failing that, download a checkpoint and convert it."""
+    files = repository.file_bytes.keys()
+    ggufs = sorted(file for file in files if file.lower().endswith(".gguf") and not NOT_A_MODEL.search(_base(file)))
+    if not convert_to and (chosen := _choose_gguf(ggufs, quant)):
+        repository.download([chosen])
+        return repository.folder / chosen
+    if checkpoint.is_among(files):
+        return _fetch_checkpoint(repository, convert_to or quant)
+    if repository.unreachable:
+        raise Defect(repository.unreachable)
+    if not ggufs:
+        raise Defect("the repository has neither a GGUF file nor a safetensors checkpoint")
+    if convert_to:
+        raise Defect("the repository has no safetensors checkpoint to convert; choose a GGUF file with :QUANT")
+    raise Defect(_why_none_chosen(ggufs, quant))
+
+
+def _fetch_checkpoint(repository: Repository, type_name: str | None) -> Path:
+    block_type = target_type(type_name)
+    repository.download(file for file in checkpoint.SMALL_FILES if file in repository.file_bytes)
+    describe_model(repository.folder)  # Refuse what cannot be converted before its weights are fetched.
+    repository.download(checkpoint.weight_files(repository.folder))
+    return convert_once(repository.folder, _base(repository.name), block_type.name)
+
+
+def _choose_gguf(ggufs: Collection[str], quant: str | None) -> str | None:
+    whole = [file for file in ggufs if not SPLIT_PART.search(file)]
+    for wanted in [quant] if quant else DEFAULT_QUANTS:
+        if matches := _matching(whole, wanted):
+            return matches[0] if len(matches) == 1 else None
+    return whole[0] if len(whole) == 1 and not quant else None
+
+
+def _why_none_chosen(ggufs: Collection[str], quant: str | None) -> str:
+    candidates = (_matching(ggufs, quant) if quant else None) or ggufs
+    if all(SPLIT_PART.search(file) for file in candidates):
+        return "this model is split into parts, which is not supported; join them with `llama-gguf-split --merge`"
+    choices = ", ".join(_base(file) for file in candidates if not SPLIT_PART.search(file))
+    return f"no single file matches {quant or ' or '.join(DEFAULT_QUANTS)}; after a colon, name one of {choices}"
+
+
+def _matching(files: Iterable[str], quant: str) -> list[str]:
+    """Files with `quant` as a whole word of their name: F16 is not BF16, and Q6_K is not Q6_K_L."""
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
+    exact = [file for file in files if _base(file).lower() == quant.lower()]
+    return exact or [file for file in files if word.search(_base(file))]
+
+
+def _explain(error: BaseException) -> str:
+    match error:
+        case errors.GatedRepoError():
+            return "the repository is gated; accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
+        case errors.RepositoryNotFoundError():
+            return "no such repository; check the name, or set HF_TOKEN if it is private"
+        case errors.HFValidationError():
+            return "not a valid repository name"
+        case errors.HfHubHTTPError():
+            return f"{constants.ENDPOINT} answered {error.response.status_code} {error.response.reason_phrase}"
+        case errors.OfflineModeIsEnabled():
+            return "not downloaded yet, and HF_HUB_OFFLINE is set"
+        case errors.LocalEntryNotFoundError() if error.__cause__:
+            return _explain(error.__cause__)
+        case OSError() if error.strerror:
+            return f"{error.strerror} in {constants.HF_HUB_CACHE}; HF_HOME can name another place"
+    detail = str(error).partition("\n")[0] or type(error).__name__
+    return f"cannot reach {constants.ENDPOINT} ({detail})"
+
+
+def _snapshots(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE).resolve() / f"models--{name.replace('/', '--')}" / "snapshots"
+
+
+def _base(file: str) -> str:
+    return PurePosixPath(file).name
