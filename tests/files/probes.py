@@ -1,0 +1,50 @@
+"""Ways to look at what the code under test did."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from engine.errors import ModelFileError
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
+
+# Source for a child process: how far its peak resident size rises while `work` runs.
+PEAK_RISE = """
+def peak_rise_mib(work):
+    def peak_kib():
+        return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
+    before = peak_kib()
+    work()
+    return (peak_kib() - before) / 1024
+"""
+
+
+def refusal(action, *arguments):
+    """The message of the ModelFileError that the call must raise, checked to be one clean line."""
+    with pytest.raises(ModelFileError) as caught:
+        action(*arguments)
+    assert str(caught.value).isprintable()
+    return str(caught.value)
+
+
+def weights_of(file, name):
+    tensor = file.tensors[name]
+    stored = np.vstack(list(file.row_slices(tensor)))
+    return gguf.dequantize(stored, gguf.GGMLQuantizationType(tensor.type.gguf_id)).reshape(tensor.shape)
+
+
+def start_python(source, *arguments, env=None):
+    command = [sys.executable, "-c", source, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=CHECKOUT, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def run_python(source, *arguments, env=None):
+    process = start_python(source, *arguments, env=env)
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return output.strip()

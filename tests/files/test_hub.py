@@ -1,0 +1,196 @@
+"""`hf:` names, through the real client, against a hub on the loopback interface."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from engine.files import ModelFile, locate
+from tests.files.checkpoints import write_checkpoint
+from tests.files.probes import refusal, run_python
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(ThreadingHTTPServer):
+    """Holds the one repository acme/tiny."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {}
+        self.downloads = []
+        self.requests = 0
+        self.gated = False
+        self.hangs_up = False
+
+    def offer_ggufs(self, *names):
+        self.files |= {name: name.encode() for name in names}
+
+    def offer_checkpoint(self, folder, **changes):
+        write_checkpoint(folder, **changes)
+        self.files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests += 1
+        name = path.removeprefix(f"/acme/tiny/resolve/{COMMIT}/")
+        if hub.hangs_up:
+            self.close_connection = True
+        elif path == "/api/models/acme/tiny":
+            siblings = [{"rfilename": name, "size": len(content)} for name, content in hub.files.items()]
+            self.reply(200, json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).encode())
+        elif name not in hub.files:
+            self.reply(404, error="EntryNotFound" if name != path else "RepoNotFound")
+        elif hub.gated:
+            self.reply(401, error="GatedRepo")
+        else:
+            hub.downloads += [name] if self.command == "GET" else []
+            self.reply(200, hub.files[name])
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, cache_home, monkeypatch):
+    with Hub() as hub:
+        # The client reads its environment once, on import; the variables are for child processes.
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        yield hub
+        hub.shutdown()
+
+
+MANY = ["t-BF16.gguf", "t-f16.gguf", "t-Q4_K_M.gguf", "t-Q6_K.gguf", "t-Q6_K_L.gguf", "t.q8_0.gguf", "mmproj-F16.gguf"]
+SPLIT = ["t-Q4_K_M-00001-of-00002.gguf", "t-Q4_K_M-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("files", "suffix", "chosen"),
+    [
+        (MANY, "", "t-Q4_K_M.gguf"),
+        (MANY, ":Q8_0", "t.q8_0.gguf"),
+        (MANY, ":F16", "t-f16.gguf"),
+        (MANY, ":q6_k", "t-Q6_K.gguf"),
+        (MANY, ":t-BF16.gguf", "t-BF16.gguf"),
+        (["t-F16.gguf", "t-Q8_0.gguf"], "", "t-Q8_0.gguf"),
+        (["sub/only.gguf", "mmproj-t-Q8_0.gguf", "imatrix.gguf", "README.md"], "", "sub/only.gguf"),
+        ([*SPLIT, "t-Q4_K_M.gguf"], ":Q4_K_M", "t-Q4_K_M.gguf"),
+    ],
+)
+def test_one_gguf_is_chosen_and_downloaded(hub, files, suffix, chosen):
+    hub.offer_ggufs(*files)
+    assert locate(f"hf:acme/tiny{suffix}").read_text() == chosen
+    assert hub.downloads == [chosen]
+
+
+@pytest.mark.parametrize(
+    ("files", "suffix", "defect"),
+    [
+        (["a-F16.gguf", "a-Q5_0.gguf"], "", "name one of a-F16.gguf, a-Q5_0.gguf"),
+        (["a-F16.gguf"], ":Q8_0", "no single file matches Q8_0; after a colon, name one of a-F16.gguf"),
+        (["a-Q8_0.gguf", "b-Q8_0.gguf", "b-F16.gguf"], ":q8_0", "name one of a-Q8_0.gguf, b-Q8_0.gguf"),
+        ([*SPLIT, "t-Q8_0.gguf"], ":Q4_K_M", "llama-gguf-split --merge"),
+        (["config.json", "pytorch_model.bin"], "", "neither a GGUF file nor a safetensors checkpoint"),
+    ],
+)
+def test_without_a_clear_choice_nothing_is_downloaded(hub, files, suffix, defect):
+    hub.offer_ggufs(*files)
+    assert defect in refusal(locate, f"hf:acme/tiny{suffix}")
+    assert hub.downloads == []
+
+
+@pytest.mark.parametrize(
+    ("suffix", "convert_to", "kind"), [("", None, "Q8_0"), (":f16", None, "F16"), ("", "F32", "F32")]
+)
+def test_only_a_checkpoints_own_files_are_fetched(hub, folder, suffix, convert_to, kind):
+    hub.offer_checkpoint(folder, shards=2)
+    needed = set(hub.files)
+    hub.files |= dict.fromkeys(["consolidated.safetensors", "onnx/config.json", "original/model.safetensors"], b"x")
+    path = locate(f"hf:acme/tiny{suffix}", convert_to)
+    assert (path.name, ModelFile(path).tensors["output.weight"].type.name) == (f"tiny-{kind}.gguf", kind)
+    assert set(hub.downloads) == needed
+
+
+@pytest.mark.parametrize(
+    ("suffix", "model_type", "defect"), [("", "mamba", "'mamba'"), (":Q4_K_M", "llama", "quantize")]
+)
+def test_a_refusal_comes_before_the_weights(hub, folder, suffix, model_type, defect):
+    hub.offer_checkpoint(folder, config={"model_type": model_type})
+    assert defect in refusal(locate, f"hf:acme/tiny{suffix}")
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_a_second_start_needs_neither_the_hub_nor_its_library(hub):
+    hub.offer_ggufs(*MANY)
+    path, requests = locate("hf:acme/tiny"), hub.requests
+    source = "import sys, engine.files; print(engine.files.locate('hf:acme/tiny'), 'huggingface_hub' in sys.modules)"
+    assert run_python(source) == f"{path} False"
+    assert hub.requests == requests
+
+
+def test_a_deleted_file_is_fetched_again(hub, tmp_path):
+    hub.offer_ggufs(*MANY)
+    locate("hf:acme/tiny")
+    shutil.rmtree(tmp_path / "hub")
+    assert locate("hf:acme/tiny").read_text() == "t-Q4_K_M.gguf"
+
+
+def test_files_at_hand_serve_while_the_hub_is_away(hub):
+    hub.offer_ggufs(*MANY)
+    locate("hf:acme/tiny:Q8_0")
+    hub.hangs_up = True
+    assert locate("hf:acme/tiny").name == "t.q8_0.gguf"
+    assert f"cannot reach {hub.url}" in refusal(locate, "hf:acme/tiny:F16")
+    hub.hangs_up = False
+    assert locate("hf:acme/tiny").name == "t-Q4_K_M.gguf"
+
+
+def test_failures_are_one_line(hub, monkeypatch):
+    hub.offer_ggufs(*MANY)
+    assert refusal(locate, "hf:acme/typo").startswith("hf:acme/typo: no such repository")
+    assert "no safetensors checkpoint to convert" in refusal(locate, "hf:acme/tiny", "F16")
+    assert "give only one" in refusal(locate, "hf:acme/tiny:Q8_0", "F16")
+    hub.gated = True
+    assert "gated" in refusal(locate, "hf:acme/tiny")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5))
+    assert "but 5 are free; HF_HOME" in refusal(locate, "hf:acme/tiny")
+    hub.hangs_up = True
+    assert f"cannot reach {hub.url}" in refusal(locate, "hf:acme/other")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE is set" in refusal(locate, "hf:acme/other")
+
+
+@pytest.mark.parametrize("name", ["hf:", "hf:tiny", "hf:a/b/c", "hf:../b", "hf:a/b:", "hf:a/b\n"])
+def test_a_malformed_name_is_refused(hub, name):
+    assert "write hf:owner/repo" in refusal(locate, name)
+    assert hub.requests == 0
