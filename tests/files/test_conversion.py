@@ -117,15 +117,25 @@ def test_llama3_scaling_becomes_a_tensor(folder, section):
         ({"rope_type": "default"}, {}),
         ({"type": "linear", "factor": 2}, {"type": "linear", "factor": 2}),
         (
-            {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 32},
+            {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
             {"type": "yarn", "factor": 4, "original_context_length": 128},
+        ),
+        (
+            {"type": "yarn", "factor": 4, "attention_factor": 1, "beta_fast": 16},
+            {
+                "type": "yarn",
+                "factor": 4,
+                "original_context_length": 512,
+                "attn_factor": 0.878249,
+                "yarn_beta_fast": 16,
+            },
         ),
     ],
 )
 def test_other_scaling_becomes_keys(folder, section, rope, keys):
     write_checkpoint(folder, config={section: rope})
     metadata = convert(folder).metadata
-    assert {key.rpartition(".")[2]: metadata[key] for key in metadata if ".rope.scaling." in key} == keys
+    assert {key.rpartition(".")[2]: metadata[key] for key in metadata if ".rope.scaling." in key} == pytest.approx(keys)
 
 
 YARN = {"rope_type": "yarn", "factor": 4}
@@ -140,9 +150,7 @@ REFUSED = {
     "not a safetensors checkpoint": {"files": {"config.json": None}},
     "rope type 'dynamic'": {"config": {"rope_scaling": {"type": "dynamic", "factor": 2}}},
     "linear rope scaling needs a factor": {"config": {"rope_scaling": {"type": "linear"}}},
-    "beta_fast = 16": {"config": {"rope_scaling": YARN | {"beta_fast": 16}}},
-    "attention_factor = 1.0": {"config": {"rope_scaling": YARN | {"attention_factor": 1}}},
-    "truncate = False": {"config": {"rope_parameters": YARN | {"truncate": False}}},
+    "truncate = false": {"config": {"rope_parameters": YARN | {"truncate": False}}},
     "`mscale`": {"config": {"rope_scaling": YARN | {"mscale": 0.7}}},
     "partial_rotary_factor = 0.5": {"config": {"partial_rotary_factor": 0.5}},
     f"tensor '{UP}' is missing": {"tensors": {UP: None}},

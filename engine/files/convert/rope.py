@@ -20,9 +20,9 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     original_max_position_embeddings: Size | None = None
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
-    attention_factor: float | None = None
-    beta_fast: float | None = None
-    beta_slow: float | None = None
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
     truncate: bool = True
     finetuned: bool = False  # Has no effect.
 
@@ -38,7 +38,8 @@ def convert_rope(config: Config) -> Rope:
     kind = settings.rope_type or settings.type
     if kind not in ("default", "linear", "yarn", "llama3"):
         raise Defect(f"rope type {quoted(kind)} cannot be stored in GGUF; only linear, yarn and llama3 scaling can")
-    _require_usual(settings, partial_rotary_factor=1)
+    if settings.partial_rotary_factor not in (None, 1):
+        raise Defect(f"partial_rotary_factor = {settings.partial_rotary_factor} is not supported")
     metadata: dict[str, object] = {"rope.freq_base": settings.rope_theta, "rope.dimension_count": config.head_width}
     if kind == "default":
         return Rope(metadata)
@@ -50,9 +51,7 @@ def convert_rope(config: Config) -> Rope:
         return Rope(metadata, _llama3_divisors(settings, factor, trained_tokens, config.head_width))
     metadata |= {"rope.scaling.type": kind, "rope.scaling.factor": factor}
     if kind == "yarn":
-        attention_factor = 1 + 0.1 * math.log(max(factor, 1))
-        _require_usual(settings, attention_factor=attention_factor, beta_fast=32, beta_slow=1, truncate=True)
-        metadata["rope.scaling.original_context_length"] = trained_tokens
+        metadata |= _yarn_metadata(settings, factor, trained_tokens)
     return Rope(metadata)
 
 
@@ -67,11 +66,19 @@ def _read_settings(config: Config) -> Settings:
         raise Defect(f"these {quoted(kind)} rope settings cannot be stored in GGUF: {error}") from None
 
 
-def _require_usual(settings: Settings, **usual_values: float) -> None:
-    for name, usual in usual_values.items():
-        value = getattr(settings, name)
-        if value is not None and not math.isclose(value, usual, rel_tol=1e-6):
-            raise Defect(f"rope setting {name} = {value} cannot be stored in GGUF, which implies {usual}")
+def _yarn_metadata(settings: Settings, factor: float, trained_tokens: int) -> dict[str, object]:
+    if not settings.truncate:
+        raise Defect("yarn with truncate = false cannot be stored in GGUF")
+    implied_magnitude = 1 + 0.1 * math.log(
+        max(factor, 1)
+    )  # GGUF's factor multiplies this; the checkpoint's replaces it.
+    keys = {
+        "original_context_length": trained_tokens,
+        "attn_factor": settings.attention_factor and settings.attention_factor / implied_magnitude,
+        "yarn_beta_fast": settings.beta_fast,
+        "yarn_beta_slow": settings.beta_slow,
+    }
+    return {f"rope.scaling.{key}": value for key, value in keys.items() if value is not None}
 
 
 def _llama3_divisors(settings: Settings, factor: float, trained_tokens: int, head_width: int) -> NDArray[np.float32]:

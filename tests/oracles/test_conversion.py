@@ -1,0 +1,88 @@
+"""llama.cpp, given our conversion, must answer as transformers does given the checkpoint."""
+
+import llama_cpp
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from engine.files import ModelFile, locate
+from tests.files.checkpoints import write_checkpoint
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 96).tolist()
+TRAINED = {"original_max_position_embeddings": 128}
+YARN = {"rope_type": "yarn", "factor": 4.0, **TRAINED}
+TEXTS = ["Hello world", "The year 2024 had 366 days.", "naïve 🦙 café\n\tend", "def f(x):\n        return x  # two"]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "tiny"
+
+
+def llama_cpp_logits(path):
+    f32 = llama_cpp.GGML_TYPE_F32
+    model = llama_cpp.Llama(
+        str(path), n_ctx=128, n_threads=1, n_threads_batch=1, logits_all=True, type_k=f32, type_v=f32, verbose=False
+    )
+    model.eval(TOKENS)
+    return model.scores[: len(TOKENS)]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"tie_word_embeddings": True},
+        {"attention_bias": True, "head_dim": 32},
+        {"rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_scaling": YARN},
+        {"rope_scaling": YARN | {"attention_factor": 1.5}},
+        {
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **TRAINED,
+            }
+        },
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("resaved", [False, True])
+def test_logits_agree(folder, config, resaved):
+    write_checkpoint(folder, config=config)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if resaved:  # In today's spelling of the settings.
+        model.config.save_pretrained(folder)
+    with torch.no_grad():
+        expected = model(torch.tensor([TOKENS])).logits[0].numpy()
+    np.testing.assert_allclose(llama_cpp_logits(locate(str(folder), "F32")), expected, atol=1e-4)
+
+
+def test_byte_level_tokens_agree(smollm_135m):
+    ours = llama_cpp.Llama(str(smollm_135m), vocab_only=True, verbose=False)
+    theirs = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for text in [*TEXTS, "<|im_start|>user\nHi<|im_end|>"]:
+        assert ours.tokenize(text.encode(), special=True) == theirs.encode(text)
+
+
+def test_sentencepiece_tokens_agree(folder, shared):
+    """Llama's vocabulary goes from GGUF through transformers' tokenizer.json, which has no scores, and back."""
+    path = shared / "templates/tokenizer/ggml-vocab-llama-spm.gguf"
+    source = ModelFile(path)
+    tokens, scores = source.texts("tokenizer.ggml.tokens"), source.numbers("tokenizer.ggml.scores")
+    ids = {token: index for index, token in enumerate(tokens)}
+    by_score = sorted(tokens, key=lambda token: -scores[ids[token]])
+    halves = ((token[:cut], token[cut:]) for token in by_score for cut in range(1, len(token)))
+    merges = [(left, right) for left, right in halves if left in ids and right in ids]
+    write_checkpoint(folder, config={"vocab_size": len(tokens)})
+    transformers.LlamaTokenizer(vocab=ids, merges=merges, add_bos_token=True).save_pretrained(folder)
+
+    ours, original = (
+        llama_cpp.Llama(str(each), vocab_only=True, verbose=False) for each in (locate(str(folder)), path)
+    )
+    for text in [*TEXTS, *path.with_suffix(".gguf.inp").read_text().split("\n__ggml_vocab_test__\n")]:
+        assert ours.tokenize(text.encode()) == original.tokenize(text.encode())
