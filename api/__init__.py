@@ -1,0 +1,5 @@
+"""Parkade's outside: the command line, the HTTP server with its wire dialects, and a client."""
+
+from api.cli import main
+
+__all__ = ["main"]

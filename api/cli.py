@@ -1,0 +1,56 @@
+"""The `parkade` command. A subcommand is imported only when it runs, so that none pays for another's libraries."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from api.config.arguments import suggestion
+from api.errors import CommandError, UsageError
+
+COMMANDS = {
+    "serve": "Serve a model over HTTP",
+    "plan": "Say what fits in memory, without loading anything",
+    "chat": "Talk to a running server",
+    "bench": "Measure prefill, decode and several clients at once",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Unwinding, where the default is to die on the spot, removes half-written files and stops child processes.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        status = _dispatch(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except CommandError as error:
+        print("parkade:", *str(error).splitlines(), file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would complain.
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    command, *rest = arguments or ["--help"]
+    if command in COMMANDS:
+        module = import_module(f"api.commands.{command}")
+        if not {"-h", "--help"} & set(rest):
+            return int(module.run(rest))
+        print(module.usage())
+    elif command in ("-h", "--help", "help"):
+        print("usage: parkade COMMAND [flags]\n")
+        for name, summary in COMMANDS.items():
+            print(f"  {name:7}{summary}")
+        print("\n`parkade COMMAND --help` lists a command's flags. `parkade --version` prints the version.")
+    elif command == "--version":
+        from importlib.metadata import version
+
+        print("parkade", version("parkade"))
+    else:
+        hint = suggestion(command, [*COMMANDS, "--help", "--version"]) or f"; choose from {', '.join(COMMANDS)}"
+        raise UsageError(f"unknown command {command!r}{hint}")
+    return 0

@@ -1,0 +1,103 @@
+"""A small client for a Parkade server. Whatever goes wrong becomes one line."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+import httpx
+import msgspec
+
+from api.errors import CommandError
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+class ServerError(CommandError):
+    """The server could not be reached, refused a request, or broke off an answer."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Client:
+    """May be shared between threads."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        with self._errors_explained():
+            is_local = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
+        self._http = httpx.Client(
+            base_url=url,
+            timeout=httpx.Timeout(600, connect=10),  # A queued request is silent for minutes.
+            limits=httpx.Limits(max_connections=None),
+            trust_env=not is_local,  # A proxy's loopback is not ours.
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def model(self) -> dict[str, Any]:
+        with self._open("GET", "/v1/models") as response:
+            return dict(msgspec.json.decode(response.read())["data"][0])
+
+    def tokenize(self, text: str) -> list[int]:
+        with self._open("POST", "/tokenize", {"content": text}) as response:
+            return list(msgspec.json.decode(response.read())["tokens"])
+
+    @contextmanager
+    def stream(self, path: str, body: Mapping[str, object]) -> Iterator[Iterator[dict[str, Any]]]:
+        """The chunks of a streamed answer. Leaving the block hangs up, which stops the server's work."""
+        with self._open("POST", path, {**body, "stream": True}) as response:
+            yield _chunks(response)
+
+    @contextmanager
+    def _open(self, method: str, path: str, body: object = None) -> Iterator[httpx.Response]:
+        with self._errors_explained(), self._http.stream(method, path, json=body) as response:
+            if not response.is_success:
+                raise _refusal(response)
+            yield response
+
+    @contextmanager
+    def _errors_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise ServerError(f"no server answers at {self.url} ({error}); start one, or give --url") from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise ServerError(f"the connection to {self.url} failed: {error}") from None
+        except (msgspec.DecodeError, LookupError, TypeError):
+            raise ServerError(f"{self.url} does not answer as a Parkade server does") from None
+
+
+def _chunks(response: httpx.Response) -> Iterator[dict[str, Any]]:
+    is_whole = False
+    for line in _lines(response):
+        if line == b"data: [DONE]":
+            is_whole = True
+        elif line.startswith(b"data:"):
+            chunk = msgspec.json.decode(line.removeprefix(b"data:"))
+            if "error" in chunk:
+                raise ServerError(chunk["error"]["message"], chunk["error"]["code"])
+            yield chunk
+    if not is_whole:
+        raise ServerError("the server hung up before the answer was whole")
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """httpx's own splitter also breaks at U+2028 and its kin, which JSON leaves bare inside strings."""
+    rest = b""
+    for data in response.iter_bytes():
+        *lines, rest = (rest + data).split(b"\n")
+        yield from (line.rstrip(b"\r") for line in lines)
+
+
+def _refusal(response: httpx.Response) -> ServerError:
+    try:
+        error = msgspec.json.decode(response.read())["error"]
+        return ServerError(f"the server answered {response.status_code}: {error['message']}", error["code"])
+    except (msgspec.DecodeError, LookupError, TypeError):
+        return ServerError(f"{response.url} answered {response.status_code} {response.reason_phrase}")

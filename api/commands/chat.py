@@ -1,0 +1,100 @@
+"""`parkade chat`."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Mapping, Sequence
+
+from api import ranges
+from api.client.connection import DEFAULT_URL, Client, ServerError
+from api.config import values
+from api.config.arguments import Flag, help_text, read_values, scan, what_each_takes
+from api.errors import UsageError
+
+CHAT_FLAGS = (
+    Flag("--url", "URL", values.url, "The server", DEFAULT_URL),
+    Flag("--system", "TEXT", str, "A system message"),
+    Flag("--temp", "X", values.within(ranges.Temperature), "Sampling temperature", "the server's"),
+    Flag("--max-tokens", "N", values.count(), "The longest answer", "no limit"),
+    Flag("--seed", "N", values.count(0, 2**63 - 1), "Makes answers repeatable"),
+)
+
+# A model's text must not be able to move the cursor, retitle the window or fill the clipboard.
+_WITHOUT_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+
+
+def usage() -> str:
+    summary = (
+        "Talk to a running server. Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit "
+        "leaves. Piped input is sent as one message, and only the answer is printed."
+    )
+    return help_text("chat [flags]", summary, CHAT_FLAGS)
+
+
+class Conversation:
+    def __init__(self, client: Client, system: str | None, parameters: Mapping[str, object]) -> None:
+        self._client = client
+        self._parameters = parameters
+        self._preamble = [{"role": "system", "content": system}] if system else []
+        self._turns: list[dict[str, str]] = []
+
+    def clear(self) -> None:
+        self._turns.clear()
+
+    def ask(self, text: str) -> None:
+        """Print the answer as it comes. As much as was shown is remembered, even if it was interrupted."""
+        question = {"role": "user", "content": text}
+        body = {**self._parameters, "messages": [*self._preamble, *self._turns, question]}
+        answer = ""
+        try:
+            with self._client.stream("/v1/chat/completions", body) as chunks:
+                for chunk in chunks:
+                    more = chunk["choices"][0]["delta"].get("content") or ""
+                    answer += more
+                    print(more.translate(_WITHOUT_CONTROLS), end="", flush=True)
+        finally:
+            if answer:
+                print()
+                self._turns += [question, {"role": "assistant", "content": answer}]
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = read_values(scan(arguments, what_each_takes(CHAT_FLAGS)), CHAT_FLAGS)
+    parameters = {"temperature": options.get("temp")} | {name: options.get(name) for name in ("max_tokens", "seed")}
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    with Client(options.get("url", DEFAULT_URL)) as client:
+        conversation = Conversation(client, options.get("system"), parameters)
+        if sys.stdin.isatty():
+            print(f"Talking to {client.model()['id']}. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")
+            _converse(conversation)
+        elif message := sys.stdin.read().removeprefix("\ufeff").strip():
+            conversation.ask(message)
+        else:
+            raise UsageError("standard input is empty: pipe in a message, or run in a terminal")
+    return 0
+
+
+def _converse(conversation: Conversation) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - Importing it gives `input` line editing and recall.
+
+    while True:
+        try:
+            line = input("\n> ").strip()
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return
+        try:
+            if line == "/exit":
+                return
+            if line == "/clear":
+                conversation.clear()
+            elif line:
+                conversation.ask(line)
+        except KeyboardInterrupt:
+            print("[stopped]")
+        except ServerError as error:
+            is_too_long = error.code in ("context_length_exceeded", "insufficient_memory")
+            print(f"parkade: {error}{' (/clear starts afresh)' if is_too_long else ''}", file=sys.stderr)

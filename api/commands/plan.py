@@ -1,0 +1,70 @@
+"""`parkade plan`."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from api.config import values
+from api.config.arguments import Flag, help_text, read_values
+from api.config.sources import configure, scan_server_arguments
+from api.errors import UsageError
+from api.logs import configure_logs
+from engine import Plan, StartupError, format_bytes, plan
+
+PLAN_FLAGS = (
+    Flag("--prompt-tokens", "N", values.count(), "The length of the prompt", "the longest that fits"),
+    Flag("--max-tokens", "N", values.count(), "The output limit", "256"),
+    Flag("--json", "", values.switch, "Print JSON in place of the table"),
+)
+
+
+def usage() -> str:
+    summary = (
+        "Say how much memory one request needs, from the model's headers alone. Takes all of serve's flags too. "
+        "Exits 0 if the request fits, 1 if not, and 2 on bad input."
+    )
+    return help_text("plan MODEL [flags]", summary, PLAN_FLAGS)
+
+
+def run(arguments: Sequence[str]) -> int:
+    command_line = scan_server_arguments(arguments, PLAN_FLAGS)
+    options = read_values(command_line, PLAN_FLAGS)
+    configuration = configure(command_line, os.environ)
+    configure_logs(configuration.settings.log_format)
+    try:
+        result = plan(configuration.settings, options.get("prompt_tokens"), options.get("max_tokens"))
+    except StartupError as error:
+        raise UsageError(str(error)) from None
+    for notice in configuration.notices:
+        print("parkade:", notice, file=sys.stderr)
+    if options.get("json"):
+        print(msgspec.json.format(msgspec.json.encode(result)).decode())
+    else:
+        _show(result)
+    return 0 if result.fits else 1
+
+
+def _show(result: Plan) -> None:
+    table = Table(box=box.SIMPLE, show_footer=True, pad_edge=False)
+    table.add_column("item", footer="total")
+    for phase in result.phases:
+        total = format_bytes(sum(phase.items.values()))
+        table.add_column(f"{phase.state} on {phase.device}", footer=total, justify="right")
+    for item in dict.fromkeys(item for phase in result.phases for item in phase.items):
+        table.add_row(item, *(format_bytes(phase.items.get(item, 0)) for phase in result.phases))
+    Console(markup=False, highlight=False).print(table)
+
+    if result.fits:
+        print(
+            f"Fits: a prompt of {result.prompt_tokens:,} tokens, read {result.chunk_tokens:,} at a time, and "
+            f"{result.max_tokens_granted:,} of output peak at {format_bytes(result.peak_bytes)} "
+            f"of {format_bytes(result.budget_bytes)}."
+        )
+    else:
+        print(f"Does not fit: {result.refusal}")
+    print(f"The longest prompt that fits is {result.max_prompt_tokens:,} tokens.")

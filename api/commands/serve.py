@@ -1,0 +1,47 @@
+"""`parkade serve`."""
+
+import os
+from collections.abc import Sequence
+
+import anyio
+import structlog
+
+from api.config.arguments import help_text
+from api.config.settings import CONFIG, FLAGS
+from api.config.sources import configure, scan_server_arguments
+from api.dialects.base import Served
+from api.errors import CommandError
+from api.logs import configure_logs
+from api.server.lifetime import listen, serve
+from engine import Engine, StartupError
+
+log = structlog.get_logger()
+
+
+def usage() -> str:
+    summary = (
+        "Serve a model over HTTP. Each flag is also a variable (--max-ctx is PARKADE_MAX_CTX) and a key of the "
+        "--config file. The usual llama-server and Lucebox flags are understood too."
+    )
+    return help_text("serve MODEL [flags]", summary, [CONFIG, *FLAGS])
+
+
+def run(arguments: Sequence[str]) -> int:
+    configuration = configure(scan_server_arguments(arguments), os.environ)
+    settings = configuration.settings
+    configure_logs(settings.log_format)
+    try:
+        with listen(settings) as listener:
+            engine = Engine.load(settings)
+            for notice in configuration.notices:  # Only now, so that a failed start says one thing.
+                log.warning("notice", message=notice)
+            anyio.run(serve, Served(engine, settings), listener)
+    except StartupError as error:
+        if settings.log_format == "console":
+            raise CommandError(str(error)) from None
+        log.error("startup_failed", message=str(error))
+        return 1
+    except Exception:
+        log.exception("crashed")  # Through the log, so that a JSON trace stays JSON.
+        return 1
+    return 0

@@ -1,0 +1,1 @@
+"""One typed configuration, from flags, variables and a TOML file."""

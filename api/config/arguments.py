@@ -1,0 +1,108 @@
+"""Flags as data, and the scanning of a command line.
+
+argparse will not do here: it reads a misspelt `-ctxx` as `-c txx`, and other servers' flags are full of such names.
+"""
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from enum import Enum, auto
+from typing import Any
+
+from api.errors import UsageError
+
+_ON_OR_OFF = {"on", "off", "auto", "true", "false", "1", "0"}
+
+
+class Takes(Enum):
+    NOTHING = auto()
+    VALUE = auto()
+    ON_OR_OFF = auto()  # Which may be left out.
+
+
+@dataclass(frozen=True)
+class Given:
+    """One setting as somebody wrote it."""
+
+    name: str  # As a flag, even if it came from a variable or a file.
+    text: str
+    where: str  # What to call it in a message.
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    metavar: str  # Empty for a switch.
+    read: Callable[[str], Any]  # Raises ValueError, saying what was expected.
+    help: str
+    default: str = ""  # In words, for the help and the manual.
+    repeats: bool = False  # Then `read` returns a tuple, and the tuples are joined.
+
+    @property
+    def field(self) -> str:
+        return self.name.removeprefix("--").replace("-", "_")
+
+    @property
+    def takes(self) -> Takes:
+        return Takes.VALUE if self.metavar else Takes.NOTHING
+
+
+def scan(arguments: Sequence[str], known: Mapping[str, Takes], *, positional: str | None = None) -> Iterator[Given]:
+    """Pair each flag with its value. A bare word, allowed once, is the value of the flag named by `positional`."""
+    words = list(reversed(arguments))
+    while words:
+        word = words.pop()
+        if not word.startswith("-"):
+            if positional is None:
+                raise UsageError(f"unexpected argument {word!r}; a value with spaces needs quotes")
+            yield Given(positional, word, positional.removeprefix("--").upper())
+            positional = None
+            continue
+        spelling, equals, text = word.partition("=")
+        name = spelling.replace("_", "-")
+        if name not in known:
+            raise UsageError(f"unknown flag {spelling}{suggestion(name, known)}")
+        if equals:
+            if known[name] is Takes.NOTHING:
+                raise UsageError(f"{spelling} takes no value")
+        elif known[name] is Takes.VALUE:
+            if not words or words[-1].startswith("--") or words[-1] in known:
+                raise UsageError(f"{spelling} needs a value")
+            text = words.pop()
+        elif known[name] is Takes.ON_OR_OFF and words and words[-1].lower() in _ON_OR_OFF:
+            text = words.pop()
+        yield Given(name, text, spelling)
+
+
+def read_values(givens: Iterable[Given], flags: Sequence[Flag]) -> dict[str, Any]:
+    """The typed value of each of `flags` that was given, by field name. The last mention wins."""
+    by_name = {flag.name: flag for flag in flags}
+    values: dict[str, Any] = {}
+    for given in givens:
+        if flag := by_name.get(given.name):
+            try:
+                value = flag.read(given.text)
+            except ValueError as error:
+                raise UsageError(f"{given.where}: {error}, got {given.text!r}") from None
+            values[flag.field] = values.get(flag.field, ()) + value if flag.repeats else value
+    return values
+
+
+def what_each_takes(flags: Iterable[Flag]) -> dict[str, Takes]:
+    return {flag.name: flag.takes for flag in flags}
+
+
+def suggestion(word: str, choices: Iterable[str], *, likeness: float = 0.7) -> str:
+    """The tail of an error message, or nothing when no choice is close."""
+    close = get_close_matches(word, list(choices), n=1, cutoff=likeness)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def help_text(synopsis: str, summary: str, flags: Iterable[Flag]) -> str:
+    lines = [f"usage: parkade {synopsis}", "", textwrap.fill(summary, 100), ""]
+    for flag in flags:
+        meaning = f"{flag.help} (default: {flag.default})" if flag.default else flag.help
+        label = f"  {flag.name} {flag.metavar}".ljust(31) + " "
+        lines.append(textwrap.fill(meaning.replace("`", ""), 100, initial_indent=label, subsequent_indent=" " * 32))
+    return "\n".join(lines)

@@ -1,0 +1,97 @@
+"""The one typed configuration, and the table of flags that fills it. A new setting is a field and a row."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from api import ranges
+from api.config import values
+from api.config.arguments import Flag
+from engine import EngineSettings, MemoryLimit, Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(EngineSettings):
+    host: str = "127.0.0.1"
+    port: int = 8000
+    alias: str | None = None
+    log_format: Literal["console", "json"] = "console"
+    drain_timeout: float = 5.0  # Seconds; container runtimes kill after 10.
+    send_timeout: float = 60.0
+    heartbeat_interval: float = 2.0
+    temp: float = Sampling.temperature
+    top_k: int = Sampling.top_k
+    top_p: float = Sampling.top_p
+    min_p: float = Sampling.min_p
+    presence_penalty: float = Sampling.presence_penalty
+    frequency_penalty: float = Sampling.frequency_penalty
+    repeat_penalty: float = Sampling.repeat_penalty
+
+    @property
+    def sampling(self) -> Sampling:
+        """What a request gets where it says nothing."""
+        return Sampling(
+            temperature=self.temp,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repeat_penalty=self.repeat_penalty,
+        )
+
+
+def _memory_limits(text: str) -> tuple[MemoryLimit, ...]:
+    limits = []
+    for item in re.split(r"(?<!\d),|,(?!\d)", text):  # A comma between digits belongs to the number.
+        device, equals, amount = item.rpartition("=")
+        limits.append(MemoryLimit(values.size(amount), values.device(device) if equals else None))
+    return tuple(limits)
+
+
+def _context_limit(text: str) -> int | Literal["fit"] | None:
+    if text.strip().lower() == "fit":
+        return "fit"
+    try:
+        return values.count(least=0)(text) or None
+    except ValueError:
+        raise ValueError("expected a number of tokens such as 8192 or 128K, or fit") from None
+
+
+CONFIG = Flag("--config", "FILE", values.path, "A TOML file of settings")
+
+# fmt: off
+FLAGS = (
+    Flag("--model", "MODEL", values.path,
+         "A GGUF file, a safetensors folder or `hf:owner/repo[:QUANT]`; the flag's name may be left out"),
+    Flag("--convert-to", "TYPE", values.name, "The weight type that a safetensors checkpoint is stored as", "Q8_0"),
+
+    Flag("--host", "HOST", values.name, "The address to listen on", "127.0.0.1"),
+    Flag("--port", "N", values.count(0, 65535), "The port to listen on; 0 picks a free one", "8000"),
+    Flag("--alias", "NAME", values.name, "The model's name in replies", "the model's own"),
+    Flag("--log-format", "FORMAT", values.one_of("console", "json"), "`console` or `json`", "console"),
+    Flag("--max-running", "N", values.count(), "The most answers written at once", "16"),
+    Flag("--max-queue", "N", values.count(0), "The most requests that may wait", "256"),
+    Flag("--queue-timeout", "TIME", values.seconds(0.01), "How long a request may wait before it is refused", "240"),
+    Flag("--drain-timeout", "TIME", values.seconds(), "How long running answers get after SIGTERM or Ctrl-C", "5"),
+    Flag("--send-timeout", "TIME", values.seconds(0.01), "How long a client may stop reading before it is dropped",
+         "60"),
+    Flag("--heartbeat-interval", "TIME", values.seconds(0.01), "The longest silence on an open stream", "2"),
+
+    Flag("--device", "DEVICE", values.device, "`auto`, `cpu`, `cuda` or `cuda:N`", "auto"),
+    Flag("--memory", "[DEVICE=]SIZE", _memory_limits, "The memory budget; repeat it to name several devices",
+         "what is free, less a margin", repeats=True),
+    Flag("--threads", "N", values.count(1, 1024), "Threads that compute", "one per physical core"),
+    Flag("--max-ctx", "N", _context_limit,
+         "The most tokens in a prompt and its answer, or `fit` for what memory holds", "the model's own"),
+    Flag("--ubatch-size", "N", values.count(), "The most prompt tokens that one step reads", "512"),
+
+    Flag("--temp", "X", values.within(ranges.Temperature), "Sampling temperature; 0 is greedy", "1"),
+    Flag("--top-k", "N", values.within(ranges.TopK), "Keep the N likeliest tokens; 0 keeps all", "0"),
+    Flag("--top-p", "X", values.within(ranges.Probability), "Keep the likeliest tokens that add up to X", "1"),
+    Flag("--min-p", "X", values.within(ranges.Probability), "Keep tokens at least X times as likely as the best", "0"),
+    Flag("--presence-penalty", "X", values.within(ranges.Penalty), "Taken from a token already in the answer", "0"),
+    Flag("--frequency-penalty", "X", values.within(ranges.Penalty), "The same, once for each time it is there", "0"),
+    Flag("--repeat-penalty", "X", values.within(ranges.RepeatPenalty), "Scales down the last 64 tokens; 1 is off", "1"),
+)
+# fmt: on

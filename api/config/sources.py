@@ -1,0 +1,101 @@
+"""Gathers the settings: a flag beats a `PARKADE_*` variable, which beats the TOML file."""
+
+import codecs
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from api.config.arguments import Flag, Given, Takes, read_values, scan, suggestion, what_each_takes
+from api.config.settings import CONFIG, FLAGS, Settings
+from api.config.spellings import SPELLINGS, translate
+from api.errors import UsageError
+
+_KNOWN = what_each_takes([CONFIG, *FLAGS]) | {name: entry.takes for name, entry in SPELLINGS.items()}
+_KEYS = {name.removeprefix("--").replace("-", "_"): name for name in _KNOWN if name.startswith("--")}
+_VARIABLES = {f"PARKADE_{key.upper()}": name for key, name in _KEYS.items()}
+_MAX_FILE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Configuration:
+    settings: Settings
+    notices: Sequence[str]  # One line for each setting that was accepted but does nothing.
+
+
+def scan_server_arguments(arguments: Sequence[str], own_flags: Sequence[Flag] = ()) -> list[Given]:
+    """Scan a command line that takes `serve`'s flags, and perhaps some of its own."""
+    return list(scan(arguments, _KNOWN | what_each_takes(own_flags), positional="--model"))
+
+
+def configure(command_line: Sequence[Given], environment: Mapping[str, str]) -> Configuration:
+    notices: list[str] = []
+    values = _read(_variables(environment, notices), notices) | _read(command_line, notices)
+    if file := values.pop(CONFIG.field, None):
+        from_file = _read(_keys(Path(file)), notices)
+        if "model" in from_file and not from_file["model"].startswith("hf:"):
+            from_file["model"] = str(Path(file).parent / from_file["model"])
+        values = from_file | values
+    if "model" not in values:
+        raise UsageError("no model given: name a GGUF file, a safetensors folder or hf:owner/repo[:QUANT]")
+    return Configuration(Settings(**values), notices)
+
+
+def _read(givens: Iterable[Given], notices: list[str]) -> dict[str, Any]:
+    ours = [translated for given in givens if (translated := translate(given, notices))]
+    models = [given for given in ours if given.name == "--model"]
+    if len(models) > 1:
+        raise UsageError("two models given: " + " and ".join(f"{each.where} {each.text!r}" for each in models[:2]))
+    return read_values(ours, [CONFIG, *FLAGS])
+
+
+def _variables(environment: Mapping[str, str], notices: list[str]) -> Iterator[Given]:
+    for variable, text in sorted(environment.items()):
+        if not variable.startswith("PARKADE_") or not text.strip():
+            continue
+        if variable in _VARIABLES:
+            yield from _unless_switched_off(Given(_VARIABLES[variable], text, variable))
+        elif hint := suggestion(variable, _VARIABLES, likeness=0.9):  # High, since the prefix always matches.
+            raise UsageError(f"unknown variable {variable}{hint}")
+        else:  # The environment is shared: Kubernetes, for one, adds variables named after the service.
+            notices.append(f"{variable} is ignored: there is no such setting")
+
+
+def _keys(file: Path) -> Iterator[Given]:
+    seen: dict[str, str] = {}
+    for spelling, value in _parse_toml(file).items():
+        key = spelling.strip().lower().replace("-", "_")
+        where = f"{file}: key {spelling!r}"
+        if isinstance(value, dict):
+            raise UsageError(f"{where} is a table; settings go at the top level, as key = value")
+        if key not in _KEYS or key == CONFIG.field:
+            raise UsageError(f"{where} is unknown{suggestion(key, _KEYS.keys() - {CONFIG.field})}")
+        if seen.setdefault(key, spelling) != spelling:
+            raise UsageError(f"{where} repeats {seen[key]!r}")
+        if isinstance(value, list) and not any(flag.repeats for flag in FLAGS if flag.field == key):
+            raise UsageError(f"{where} takes one value, not a list")
+        given = Given(_KEYS[key], "", where)
+        for item in value if isinstance(value, list) else [value]:
+            yield from _unless_switched_off(replace(given, text=str(item)))
+
+
+def _unless_switched_off(given: Given) -> Iterator[Given]:
+    if _KNOWN[given.name] is not Takes.NOTHING or given.text.strip().lower() not in ("0", "false", "no", "off"):
+        yield given
+
+
+def _parse_toml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise UsageError(f"{file}: too large for a configuration file")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell's `>` writes it.
+        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"{file}: cannot read the configuration: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{file}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{file}: not valid TOML: {error}") from None

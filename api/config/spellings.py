@@ -1,0 +1,116 @@
+"""Flags that people bring from llama-server and Lucebox, and what becomes of each.
+
+None may pretend: a flag is ignored only where that cannot change an answer, and then with a notice.
+"""
+
+from dataclasses import dataclass
+
+from api.config.arguments import Given, Takes
+from api.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Alias:
+    """Another name for one of our flags."""
+
+    names: str
+    flag: str
+    prefix: str = ""
+    automatic: tuple[str, ...] = ()  # Values that ask for the default.
+    takes: Takes = Takes.VALUE
+
+
+@dataclass(frozen=True)
+class Ignored:
+    names: str
+    why: str
+    takes: Takes = Takes.VALUE
+
+
+@dataclass(frozen=True)
+class Lacking:
+    """A feature that is not here and would change what clients get, so only turning it off is accepted."""
+
+    names: str
+    feature: str
+    off: tuple[str, ...] = ()
+    takes: Takes = Takes.VALUE
+
+
+_NO_DRAFTS = "this version has no speculative decoding"
+_NO_PLACEMENT = "this version runs the whole model on one device"
+_NO_COMPRESSION = "this version does not compress prompts"
+_NO_CACHE = "this version has no prefix cache"
+_NO_PAGE = "this version has no web page"
+_LOADING = "Parkade decides how weights are loaded"
+_ALWAYS = "Parkade always works this way"
+_SELF_CONTAINED = "Parkade is a single long-running process"
+
+TABLE: tuple[Alias | Ignored | Lacking, ...] = (
+    Alias("-m --target", "--model"),
+    Alias("-hf -hfr --hf-repo", "--model", prefix="hf:"),
+    Alias("-a", "--alias"),
+    Alias("-c --ctx-size", "--max-ctx"),
+    Alias("-t", "--threads", automatic=("-1", "0")),
+    Alias("-ub", "--ubatch-size"),
+    Alias("-np --parallel", "--max-running", automatic=("-1",)),
+    Alias("-dev", "--device"),
+    Alias("--temperature", "--temp"),
+    Alias("--repetition-penalty", "--repeat-penalty"),
+    Ignored("-b --batch-size", "--ubatch-size bounds a step"),
+    Ignored("-tb --threads-batch --threads-http", "--threads sets the only thread pool"),
+    Ignored("-fa --flash-attn", "attention never builds the whole score matrix", Takes.ON_OR_OFF),
+    Ignored("-fit --fit", "every step is fitted to --memory", Takes.ON_OR_OFF),
+    Ignored("-fitt --fit-target -fitc --fit-ctx", "every step is fitted to --memory"),
+    Ignored("--jinja -cb --cont-batching -kvu --kv-unified --no-context-shift", _ALWAYS, Takes.NOTHING),
+    Ignored("--mmap --no-mmap --mlock --no-warmup --no-mmproj", _LOADING, Takes.NOTHING),
+    Ignored("--numa", _LOADING),
+    Ignored("--bin", _SELF_CONTAINED),
+    Ignored("--daemon", _SELF_CONTAINED, Takes.NOTHING),
+    Ignored("--webui --no-webui --webui-mcp-proxy", _NO_PAGE, Takes.NOTHING),
+    Ignored("--metrics --slots --no-slots", "/status has the server's state", Takes.NOTHING),
+    Ignored("-v --verbose", "the trace is always on", Takes.NOTHING),
+    Ignored("--sleep-idle-seconds", "this version keeps the model loaded"),
+    Ignored("-ngl --gpu-layers --n-gpu-layers -ncmoe --n-cpu-moe -ot --override-tensor", _NO_PLACEMENT),
+    Ignored("--target-gpu -mg --main-gpu -sm --split-mode -ts --tensor-split", _NO_PLACEMENT),
+    Ignored("-cmoe --cpu-moe", _NO_PLACEMENT, Takes.NOTHING),
+    Ignored("--draft -md --model-draft --spec-draft-model --spec-type --draft-residency", _NO_DRAFTS),
+    Ignored("--budget --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min --draft-max --draft-min", _NO_DRAFTS),
+    Ignored("--draft-gpu --draft-device -devd --spec-draft-device -ngld --spec-draft-ngl", _NO_DRAFTS),
+    Ignored("--no-draft --draft-feature-mirror", _NO_DRAFTS, Takes.NOTHING),
+    Ignored("--prefill-drafter --prefill-threshold --prefill-keep-ratio", _NO_COMPRESSION),
+    Ignored("-cram --cache-ram --cache-reuse -ctxcp --ctx-checkpoints", _NO_CACHE),
+    Ignored("--no-prefix-cache --cache-prompt --no-cache-prompt", _NO_CACHE, Takes.NOTHING),
+    Lacking("--prefill-compression", "prompt compression", off=("off",)),
+    Lacking("--fa-window", "attention window", off=("0",)),
+    Lacking("-ctk --cache-type-k -ctv --cache-type-v", "choice of KV cache type", off=("f16",)),
+    Lacking("--chat-template --chat-template-file --chat-template-kwargs", "way to change the chat template"),
+    Lacking("--reasoning-budget", "reasoning budget", off=("-1",)),
+    Lacking("--reasoning-format", "splitting of reasoning from the answer", off=("none",)),
+    Lacking("-n --predict --n-predict", "server-wide output limit", off=("-1",)),
+    Lacking("-s --seed", "server-wide seed", off=("-1",)),
+    Lacking("--context-shift", "context shifting", takes=Takes.NOTHING),
+    Lacking("--api-key --api-key-file", "authentication"),
+    Lacking("-mm --mmproj", "image input"),
+    Lacking("--lora", "LoRA adapters"),
+)
+
+SPELLINGS = {name: entry for entry in TABLE for name in entry.names.split()}
+
+
+def translate(given: Given, notices: list[str]) -> Given | None:
+    """The same setting under our own name, or None where there is nothing to set. Adds to `notices`."""
+    value = given.text.strip().lower()
+    match SPELLINGS.get(given.name):
+        case Alias(flag=flag, prefix=prefix, automatic=automatic):
+            return None if value in automatic else Given(flag, prefix + given.text.removeprefix(prefix), given.where)
+        case Ignored(why=why):
+            notices.append(f"{given.where} is ignored: {why}")
+        case Lacking(feature=feature, off=off) if value in off:
+            notices.append(f"{given.where} changes nothing: this version has no {feature}")
+        case Lacking(feature=feature, off=off):
+            remedy = f"remove it or set it to {off[0]}" if off else "remove it"
+            raise UsageError(f"{given.where}: this version has no {feature}; {remedy}")
+        case None:
+            return given
+    return None

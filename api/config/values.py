@@ -1,0 +1,117 @@
+"""Readers for values as people type them. Each raises ValueError with what it expected."""
+
+import math
+import os.path
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from typing import get_args
+
+# Memory is sold in powers of two whatever the box says: a "24 GB" card holds 24 GiB.
+_MULTIPLES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+_QUANTITY = re.compile(r"\+?(\d{1,3}(?:[,_]\d{3})+|\d+\.?\d*|\.\d+)\s*([a-z%]*)")
+
+
+def _quantity(text: str, expected: str) -> tuple[Fraction, str]:
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if match is None:
+        raise ValueError(f"expected {expected}")
+    return Fraction(re.sub("[,_]", "", match[1])), match[2]
+
+
+def count(least: int = 1, most: int = 2**31 - 1) -> Callable[[str], int]:
+    """A whole number, where `128K` is 131,072."""
+    expected = f"a whole number from {least} to {most}"
+
+    def read(text: str) -> int:
+        amount, unit = _quantity(text, expected)
+        amount *= _MULTIPLES.get(unit, 0)
+        if unit not in _MULTIPLES or amount.denominator != 1 or not least <= amount <= most:
+            raise ValueError(f"expected {expected}")
+        return int(amount)
+
+    return read
+
+
+def size(text: str) -> int | float:
+    """Bytes as an int, or a share of the whole as a float."""
+    expected = "a size such as 24GiB, 512M or 90%"
+    amount, unit = _quantity(text, expected)
+    if unit == "%" and 0 < amount <= 100:
+        return float(amount / 100)
+    prefix = re.fullmatch(r"([kmgt])(?:i?b|i)?|b?", unit)
+    # A small bare number is far more likely a forgotten unit than a count of bytes.
+    if prefix is None or amount == 0 or (not unit and amount < 2**20):
+        raise ValueError(f"expected {expected}")
+    return int(amount * _MULTIPLES[prefix[1] or ""])
+
+
+def seconds(least: float = 0.0) -> Callable[[str], float]:
+    expected = f"a time such as 30, 30s or 2min, from {least:g} s to 24 h"
+
+    def read(text: str) -> float:
+        amount, unit = _quantity(text, expected)
+        if unit not in _SECONDS or not least <= amount * _SECONDS[unit] <= 24 * 3600:
+            raise ValueError(f"expected {expected}")
+        return float(amount * _SECONDS[unit])
+
+    return read
+
+
+def within(annotated: object) -> Callable[[str], float]:
+    """A number of one of the types in `api.ranges`."""
+    kind, bounds = get_args(annotated)
+
+    def read(text: str) -> float:
+        try:
+            number: float = kind(text)
+        except ValueError:
+            number = math.nan
+        if not bounds.ge <= number <= bounds.le:
+            raise ValueError(f"expected a {'whole ' if kind is int else ''}number from {bounds.ge} to {bounds.le}")
+        return number
+
+    return read
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if (choice := text.strip().lower()) not in choices:
+            raise ValueError(f"expected {' or '.join(choices)}")
+        return choice
+
+    return read
+
+
+def switch(_: str) -> bool:
+    return True
+
+
+def name(text: str) -> str:
+    if not text.strip() or not text.strip().isprintable():
+        raise ValueError("expected a name")
+    return text.strip()
+
+
+def path(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError("expected a path")
+    return os.path.expanduser(text.strip())  # noqa: PTH111 - Path would also rewrite the slashes of an `hf:` name.
+
+
+def device(text: str) -> str:
+    word = text.strip().lower()
+    if numbered := re.fullmatch(r"cuda:?(\d+)", word):  # llama.cpp writes CUDA0, and none for the CPU.
+        return f"cuda:{int(numbered[1])}"
+    if word not in ("auto", "cpu", "cuda", "none"):
+        raise ValueError("expected auto, cpu, cuda or cuda:N")
+    return "cpu" if word == "none" else word
+
+
+def url(text: str) -> str:
+    """A server's root. The scheme may be left out, and the `/v1` that SDKs want may be left in."""
+    match = re.fullmatch(r"(https?://)?((?:[\w.-]+|\[[\da-f:]+\])(?::\d{1,5})?(?:/\S*?)??)(?:/v1)?/?", text.strip())
+    if match is None:
+        raise ValueError("expected an address such as http://127.0.0.1:8000")
+    return (match[1] or "http://") + match[2]

@@ -1,0 +1,57 @@
+"""What a wire dialect is. It only translates: waiting, heartbeats and disconnects are `server.exchange`'s job."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+
+from api.config.settings import Settings
+from api.dialects.failures import Failure
+from engine import Engine, Event, Report, Request
+
+
+@dataclass(frozen=True)
+class Served:
+    """The model on offer, and how it was asked to be served."""
+
+    engine: Engine
+    settings: Settings
+
+    @property
+    def name(self) -> str:
+        return self.settings.alias or self.engine.name
+
+
+class Writer(Protocol):
+    """Writes one reply, either `whole` or as a stream. The stream's parts are framed events, or empty."""
+
+    def whole(self, events: Sequence[Event], report: Report) -> object: ...
+    def opening(self) -> bytes: ...
+    def event(self, event: Event) -> bytes: ...
+    def heartbeat(self) -> bytes: ...
+    def closing(self, report: Report) -> bytes: ...
+    def failure(self, failure: Failure) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    stream: bool
+    writer: Writer
+
+
+@dataclass(frozen=True)
+class Dialect:
+    read: Callable[[bytes, str, Served], Call]  # From a body and a request id. Blocks; raises BadRequest.
+    error_body: Callable[[Failure], object]
+    prompt_field: str  # The field to blame when a prompt is too long.
+
+
+def data_event(payload: object) -> bytes:
+    """One server-sent event. JSON holds no raw line break, so there is nothing to split."""
+    return b"data: %b\n\n" % msgspec.json.encode(payload)
+
+
+def parkade_object(report: Report) -> dict[str, object]:
+    return {"states": report.states, "max_tokens_granted": report.max_tokens_granted, "timings": report.timings}

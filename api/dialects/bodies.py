@@ -1,0 +1,49 @@
+"""Reads a JSON body into a typed struct: leniently as to encoding, and naming the field when a value is wrong."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
+
+from engine import BadRequest
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+
+def decode(body: bytes, shape: type[Body]) -> Body:
+    try:
+        try:
+            return msgspec.json.decode(body, type=shape)
+        except msgspec.ValidationError:
+            raise
+        except ValueError:
+            return msgspec.json.decode(_repaired(body), type=shape)
+    except msgspec.ValidationError as error:
+        raise _naming_the_field(str(error)) from None
+    except ValueError as error:
+        raise BadRequest(None, f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise BadRequest(None, "the body is nested too deeply") from None
+
+
+def check_token_ids(field: str, tokens: Sequence[int], vocabulary_size: int) -> None:
+    for token in tokens:
+        if not 0 <= token < vocabulary_size:
+            raise BadRequest(field, f"token id {token} is outside the vocabulary of {vocabulary_size} tokens")
+
+
+def _repaired(body: bytes) -> str:
+    """The standard parser takes a byte-order mark, UTF-16, and the half characters left where a client cut a string."""
+    text = json.dumps(json.loads(body), ensure_ascii=False)
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _naming_the_field(message: str) -> BadRequest:
+    defect, _, place = message.partition(" - at ")
+    path = place.rpartition("$")[2].strip("`.").removesuffix("[...]")
+    if missing := re.fullmatch("Object missing required field `(.+)`", defect):
+        field = f"{path}.{missing[1]}".lstrip(".")
+        return BadRequest(field, f"{field} is required")
+    return BadRequest(path or None, f"{path or 'the body'}: {defect[0].lower()}{defect[1:]}")

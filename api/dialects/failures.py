@@ -1,0 +1,55 @@
+"""Every way a request can go wrong, as HTTP sees it. Dialects differ only in the shape they give it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from engine import BadRequest, Report, Timings, Trouble, Unserved
+
+_MAX_RETRY_AFTER_S = 60  # Told to wait any longer, some clients give up at once.
+_NEVER_QUEUED = Report(0, 0, 0, (), Timings(0.0, 0.0, 0.0, 0.0, 0.0))
+
+_TROUBLES = {
+    Trouble.CONTEXT_EXCEEDED: (400, "context_length_exceeded"),
+    Trouble.NEVER_FITS: (503, "insufficient_memory"),
+    Trouble.MEMORY_TAKEN: (503, "insufficient_memory"),
+    Trouble.BUSY: (503, "server_busy"),
+    Trouble.SHUTDOWN: (503, "server_shutting_down"),
+    Trouble.FAULT: (500, "device_fault"),
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+    details: Mapping[str, int | str] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)
+    report: Report = _NEVER_QUEUED
+
+
+INTERNAL_ERROR = Failure(500, "internal_error", "the server hit a bug; its log has the details")
+
+
+def invalid(error: BadRequest) -> Failure:
+    message = str(error)
+    if error.field and error.field not in message:
+        message = f"{error.field}: {message}"
+    return Failure(400, "invalid_request", message, error.field)
+
+
+def refused(error: Unserved, prompt_field: str, waited_ms: float) -> Failure:
+    """A request that the engine turned away from its queue."""
+    return unserved(error, prompt_field, Report(0, 0, 0, ("IDLE", "REJECTED"), Timings(waited_ms, 0.0, 0.0, 0.0, 0.0)))
+
+
+def unserved(error: Unserved, prompt_field: str, report: Report) -> Failure:
+    status, code = _TROUBLES[error.trouble]
+    headers = {}
+    if error.trouble is Trouble.NEVER_FITS:
+        headers["x-should-retry"] = "false"
+    elif status == 503:
+        headers["retry-after"] = str(min(error.retry_after_s or 1, _MAX_RETRY_AFTER_S))
+    is_too_long = error.trouble in (Trouble.CONTEXT_EXCEEDED, Trouble.NEVER_FITS)
+    return Failure(status, code, str(error), prompt_field if is_too_long else None, error.details, headers, report)

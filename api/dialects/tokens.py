@@ -1,0 +1,42 @@
+"""`/tokenize` and `/detokenize`, in llama-server's shapes. Both block."""
+
+from msgspec import Struct
+
+from api.dialects.bodies import check_token_ids, decode
+from engine import Engine
+
+
+class TokenizeBody(Struct):
+    content: str
+    add_special: bool | None = None
+    parse_special: bool | None = None
+    with_pieces: bool | None = None
+
+
+class DetokenizeBody(Struct):
+    tokens: list[int]
+
+
+def tokenize(data: bytes, engine: Engine) -> object:
+    body = decode(data, TokenizeBody)
+    tokens = engine.tokenizer.encode(
+        body.content, parse_special=body.parse_special is not False, add_special=bool(body.add_special)
+    )
+    if not body.with_pieces:
+        return {"tokens": tokens}
+    # One entry for each distinct token, shared, keeps a long text from costing a dict per token.
+    entries = {token: {"id": token, "piece": _text_or_bytes(engine.tokenizer.piece(token))} for token in set(tokens)}
+    return {"tokens": [entries[token] for token in tokens]}
+
+
+def detokenize(data: bytes, engine: Engine) -> object:
+    tokens = decode(data, DetokenizeBody).tokens
+    check_token_ids("tokens", tokens, engine.tokenizer.size)
+    return {"content": engine.tokenizer.decode(tokens)}
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

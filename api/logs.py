@@ -1,0 +1,45 @@
+"""Sends every log line, our own and the libraries', to standard error in one format."""
+
+import json
+import logging
+import sys
+from typing import Literal
+
+import structlog
+from structlog.typing import Processor
+
+
+def configure_logs(log_format: Literal["console", "json"]) -> None:
+    stamps: list[Processor] = [structlog.processors.add_log_level]
+    if log_format == "json":
+        stamps.append(structlog.processors.TimeStamper(fmt="iso"))
+        rendering: list[Processor] = [
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(json.dumps, default=str),
+        ]
+    else:
+        stamps.append(structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False))
+        rendering = [
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(),
+                sort_keys=False,
+                pad_event_to=12,
+                exception_formatter=structlog.dev.plain_traceback,  # The default prints locals, prompts among them.
+            )
+        ]
+    structlog.configure(
+        processors=[*stamps, *rendering],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            foreign_pre_chain=[*stamps, structlog.stdlib.add_logger_name],
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *rendering],
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)

@@ -1,0 +1,11 @@
+"""The values that each sampling setting may take, whether a flag or a request gives it."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # Some clients say "off" with 0, others with -1.
+Probability = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepeatPenalty = Annotated[float, Meta(ge=0.01, le=100)]

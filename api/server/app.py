@@ -1,0 +1,86 @@
+"""The routes, and the JSON error shape for whatever goes wrong on any of them."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from http import HTTPStatus
+
+import anyio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from api.dialects import failures
+from api.dialects.base import Served
+from api.dialects.chat import CHAT
+from api.dialects.completions import COMPLETIONS
+from api.dialects.failures import Failure
+from api.dialects.openai_reply import error_body
+from api.dialects.tokens import detokenize, tokenize
+from api.server.exchange import Exchange
+from api.server.messages import JsonResponse, failure_response, read_body, with_request_ids
+from engine import BadRequest, Engine
+
+# Two, so that one huge prompt holds up nobody, and no more, since they take cores and memory from the model.
+_TEXT_WORKERS = 2
+
+
+def create_app(served: Served, stopping: anyio.Event) -> ASGIApp:
+    text_workers = anyio.CapacityLimiter(_TEXT_WORKERS)
+    model = {
+        "id": served.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "parkade",
+        "max_model_len": served.engine.max_ctx,
+        "max_prompt_tokens": served.engine.max_prompt_tokens,
+    }
+
+    async def list_models(_: Request) -> Response:
+        return JsonResponse({"object": "list", "data": [model]})
+
+    async def show_model(_: Request) -> Response:
+        return JsonResponse(model)
+
+    async def health(_: Request) -> Response:
+        if stopping.is_set():
+            return failure_response(Failure(503, "server_shutting_down", "the server is shutting down"), error_body)
+        return JsonResponse({"status": "ok"})
+
+    async def status(_: Request) -> Response:
+        return JsonResponse(served.engine.status())
+
+    async def convert(work: Callable[[bytes, Engine], object], request: Request) -> Response:
+        body = await read_body(request)
+        return JsonResponse(await anyio.to_thread.run_sync(work, body, served.engine, limiter=text_workers))
+
+    routes = [
+        Route("/v1/chat/completions", Exchange(CHAT, served, text_workers), methods=["POST"]),
+        Route("/v1/completions", Exchange(COMPLETIONS, served, text_workers), methods=["POST"]),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", show_model),
+        Route("/tokenize", partial(convert, tokenize), methods=["POST"]),
+        Route("/detokenize", partial(convert, detokenize), methods=["POST"]),
+        Route("/health", health),
+        Route("/status", status),
+    ]
+    handlers = dict.fromkeys((BadRequest, HTTPException, ClientDisconnect, Exception), _answer_error)
+    return with_request_ids(Starlette(routes=routes, exception_handlers=handlers))
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    match error:
+        case BadRequest():
+            failure = failures.invalid(error)
+        case HTTPException(status_code=status):
+            code = "request_too_large" if status == 413 else HTTPStatus(status).name.lower()
+            message = f"{request.method} {request.scope['path']:.200}: {error.detail}"
+            failure = Failure(status, code, message, headers=error.headers or {})
+        case ClientDisconnect():  # Nobody will read this, but it is not a bug to log either.
+            failure = Failure(400, "invalid_request", "the connection closed before the body was whole")
+        case _:
+            failure = failures.INTERNAL_ERROR
+    return failure_response(failure, error_body)

@@ -1,0 +1,107 @@
+"""One generation over HTTP, in any dialect: read it, wait for memory, answer, and stop when the client leaves."""
+
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+import anyio
+import structlog
+from sse_starlette.sse import EventSourceResponse, SendTimeoutError
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from api.dialects import failures
+from api.dialects.base import Call, Dialect, Served, Writer
+from api.dialects.failures import Failure
+from api.server.messages import JsonResponse, failure_response, read_body
+from engine import BadRequest, Reply, Unserved
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """An ASGI endpoint. A handler that returned a stream could not hold the engine's reply in a `with` block."""
+
+    dialect: Dialect
+    served: Served
+    text_workers: anyio.CapacityLimiter
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            call = await self._read(Request(scope, receive))
+        except BadRequest as error:
+            await self._failure(failures.invalid(error))(scope, receive, send)
+            return
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
+            await self._answer(call, scope, send)
+            tasks.cancel_scope.cancel()
+
+    async def _read(self, request: Request) -> Call:
+        arguments = await read_body(request), request.scope["request_id"], self.served
+        return await anyio.to_thread.run_sync(self.dialect.read, *arguments, limiter=self.text_workers)
+
+    async def _answer(self, call: Call, scope: Scope, send: Send) -> None:
+        arrived = time.monotonic()
+        try:
+            async with self.served.engine.generate(call.request) as reply:
+                # Memory is held, so the status is settled and headers may leave.
+                response = self._stream(call.writer, reply) if call.stream else await self._whole(call.writer, reply)
+                await response(scope, _never_receive, send)
+                return
+        except SendTimeoutError:
+            log.warning("client_stalled", request_id=call.request.id, waited_s=self.served.settings.send_timeout)
+            return
+        except BadRequest as error:
+            failure = failures.invalid(error)
+        except Unserved as error:
+            failure = failures.refused(error, self.dialect.prompt_field, round((time.monotonic() - arrived) * 1000, 1))
+        await self._failure(failure)(scope, _never_receive, send)
+
+    async def _whole(self, writer: Writer, reply: Reply) -> Response:
+        try:
+            events = [event async for event in reply]
+        except Unserved as error:
+            return self._failure(failures.unserved(error, self.dialect.prompt_field, reply.report()))
+        return JsonResponse(writer.whole(events, reply.report()))
+
+    def _stream(self, writer: Writer, reply: Reply) -> Response:
+        frames = self._frames(writer, reply)
+        return EventSourceResponse(frames, ping=0, sep="\n", send_timeout=self.served.settings.send_timeout)
+
+    async def _frames(self, writer: Writer, reply: Reply) -> AsyncIterator[bytes]:
+        """A stream that merely ends looks like success to the SDKs, so every way out writes a last event."""
+        try:
+            frame = writer.opening()
+            while True:
+                if frame:
+                    yield frame
+                with anyio.move_on_after(self.served.settings.heartbeat_interval) as silence:
+                    frame = writer.event(await reply.receive())
+                if silence.cancelled_caught:
+                    frame = writer.heartbeat()
+        except anyio.EndOfStream:
+            yield writer.closing(reply.report())
+        except Unserved as error:
+            yield writer.failure(failures.unserved(error, self.dialect.prompt_field, reply.report()))
+        except Exception:
+            log.exception("stream_failed")
+            yield writer.failure(replace(failures.INTERNAL_ERROR, report=reply.report()))
+
+    def _failure(self, failure: Failure) -> Response:
+        return failure_response(failure, self.dialect.error_body)
+
+
+async def _cancel_on_disconnect(receive: Receive, work: anyio.CancelScope) -> None:
+    """The server does not cancel a handler whose client has gone; it only says so here."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    work.cancel()
+
+
+async def _never_receive() -> Message:
+    """Given to responses in place of the real channel, which has room for only one listener."""
+    while True:
+        await anyio.sleep_forever()

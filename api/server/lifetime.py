@@ -1,0 +1,93 @@
+"""The serving process from bound socket to exit: ready, draining, stopped."""
+
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Generator
+from contextlib import contextmanager
+
+import anyio
+import structlog
+import uvicorn
+from sse_starlette.sse import AppStatus
+
+from api.config.settings import Settings
+from api.dialects.base import Served
+from api.server.app import create_app
+from engine import StartupError
+
+log = structlog.get_logger()
+
+_BACKLOG = 2048
+_KEEP_ALIVE_S = 75  # Longer than clients keep idle connections, so that it is never the server that hangs up first.
+_FAREWELL_S = 2  # For the last events to reach their clients, once the engine has drained.
+
+
+def listen(settings: Settings) -> socket.socket:
+    """Called before the model loads, so that a busy port costs no wait."""
+    try:
+        family, *_, address = socket.getaddrinfo(settings.host.strip("[]"), settings.port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
+    except (socket.gaierror, UnicodeError):
+        raise StartupError(f"--host: {settings.host!r} is not an address or a known name") from None
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise StartupError(f"cannot listen on --host {settings.host} --port {settings.port}: {reason}") from None
+    # Connections inherit both options. The second closes one whose peer has stopped reading, which uvicorn never does.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * settings.send_timeout))
+    return listener
+
+
+async def serve(served: Served, listener: socket.socket) -> None:
+    """Serve until SIGTERM or SIGINT, then drain."""
+    AppStatus.enable_automatic_graceful_drain = False  # It would cut streams off with no last event.
+    stopping = anyio.Event()
+    server = _Server(
+        uvicorn.Config(
+            create_app(served, stopping),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_FAREWELL_S,
+        )
+    )
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with served.engine.running(), anyio.create_task_group() as tasks:
+            tasks.start_soon(server.serve, [listener])
+            log.info("ready", url=_url(listener), model=served.name)
+            received = await anext(signals)
+            log.info("draining", signal=received.name, timeout_s=served.settings.drain_timeout)
+            stopping.set()
+            await _drain(served, signals)
+            server.should_exit = True
+    log.info("stopped")
+
+
+async def _drain(served: Served, signals: AsyncIterator[signal.Signals]) -> None:
+    async def hurry_on_second_signal() -> None:
+        await anext(signals)
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(hurry_on_second_signal)
+        await served.engine.drain(served.settings.drain_timeout)
+        tasks.cancel_scope.cancel()
+    await served.engine.drain(0)
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        """Signals are ours: uvicorn would stop answering before the drain, and die of the signal after it."""
+        yield
