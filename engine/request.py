@@ -31,6 +31,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    starts_text: bool = False  # The answer begins a text, as a chat turn does, rather than continuing one.
     top_logprobs: int | None = None  # None reports no log-probabilities; 0 only each picked token's.
 
 

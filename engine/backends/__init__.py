@@ -1,0 +1,1 @@
+"""Devices that run programs: the CPU through C kernels, and plain NumPy as the oracle for every kernel."""

@@ -1,0 +1,56 @@
+"""The compiled kernels, and the records of native/program.h."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
+from enum import IntEnum
+from importlib.util import find_spec
+
+from engine.errors import StartupError
+
+INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # Fastest first.
+
+
+class Kind(IntEnum):
+    EMBED, ANGLES, NORM, QUANTISE, PRODUCT, ROTATE, STORE, ATTEND, GATE, SELECT, SAMPLE = range(11)
+
+
+class Operand(ctypes.Structure):
+    _fields_ = (("lease", c_int64), ("offset", c_int64))
+
+
+class Op(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("kind", "waits", "on_outputs", "accumulate", "type")),
+        *((name, c_int32) for name in ("x_width", "out_width", "kv_heads", "head_dim")),
+        ("scalar", c_float),
+        ("kv_offset", c_int64),
+        *((name, Operand) for name in ("x", "other", "weight", "out")),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("leases", "pages", "rows", "draws", "adjustments")),
+        *((name, c_int32) for name in ("row_count", "draw_count", "threads")),
+    )
+
+
+def load_library(path: str | None = None) -> ctypes.CDLL:
+    """By default, the library that was built when the package was installed."""
+    if path is None:
+        spec = find_spec("engine.backends.cpu._kernels")
+        if spec is None:
+            raise StartupError("the CPU kernels are not built: run `make` or `pip install .` with a C compiler present")
+        path = spec.origin
+    library = ctypes.CDLL(path)
+    library.kernels_for.argtypes, library.kernels_for.restype = [c_char_p], c_void_p
+    library.pool_open.argtypes, library.pool_open.restype = [c_void_p, c_int], c_void_p
+    library.pool_run.argtypes, library.pool_run.restype = [c_void_p, POINTER(Op), c_int, POINTER(Step)], None
+    library.pool_close.argtypes, library.pool_close.restype = [c_void_p], None
+    library.interleave.argtypes, library.interleave.restype = [c_int, c_void_p, c_void_p, c_int, c_int], None
+    return library
+
+
+def instruction_sets(library: ctypes.CDLL) -> list[str]:
+    """Those that this processor can run."""
+    return [name for name in INSTRUCTION_SETS if library.kernels_for(name.encode())]

@@ -1,0 +1,71 @@
+"""The processor as a device."""
+
+import ctypes
+import os
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from engine.backends.cpu import abi
+from engine.backends.cpu.lowering import lower
+from engine.backends.device import Bindings
+from engine.errors import StartupError
+from engine.memory.host import HostBuffer
+from engine.memory.ledger import Buffer, Lease
+from engine.programs.batch import ADJUSTMENT, DRAW, ROW, Batch
+from engine.programs.operands import Matrix, Weight
+from engine.programs.program import Program
+
+
+def usable_cores() -> int:
+    """Physical cores, since a second thread on one core shares its multiplier and its path to memory."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+class CpuDevice:
+    def __init__(
+        self, threads: int | None = None, instruction_set: str | None = None, library: ctypes.CDLL | None = None
+    ) -> None:
+        self._library = library or abi.load_library()
+        self._threads = threads or usable_cores()
+        available = abi.instruction_sets(self._library)
+        instruction_set = instruction_set or available[0]
+        if instruction_set not in available:
+            raise StartupError(f"this processor cannot run the {instruction_set} kernels, only: {', '.join(available)}")
+        self._pool = self._library.pool_open(self._library.kernels_for(instruction_set.encode()), self._threads)
+        if not self._pool:
+            raise StartupError(f"the system will not start {self._threads} threads: lower --threads")
+        self._lowered = cache(lower)
+        self.description = f"cpu ({instruction_set}, {self._threads} threads)"
+
+    def allocate(self, lease: Lease) -> Buffer:
+        return HostBuffer(lease)
+
+    def upload(self, weight: Weight, slices: Iterable[NDArray[np.uint8]], buffer: Buffer) -> None:
+        address = buffer.address + weight.offset
+        for rows in map(np.ascontiguousarray, slices):
+            if isinstance(weight, Matrix):
+                self._library.interleave(weight.type.gguf_id, rows.ctypes.data, address, len(rows), weight.columns)
+            else:
+                ctypes.memmove(address, rows.ctypes.data, rows.size)
+            address += rows.size
+
+    def run(self, program: Program, bindings: Bindings, batch: Batch) -> None:
+        assert len(batch.rows) <= program.shape.rows and len(batch.draws) <= program.shape.outputs
+        inputs = (
+            np.array([buffer.address for buffer in (bindings.scratch, *bindings.weights)], np.uintp),
+            np.array([page.address for page in batch.pages], np.uintp),
+            np.array(batch.rows, ROW),
+            np.array(batch.draws, DRAW),
+            np.array(batch.adjustments, ADJUSTMENT),
+        )
+        step = abi.Step(*(array.ctypes.data for array in inputs), len(batch.rows), len(batch.draws), self._threads)
+        records = self._lowered(program)
+        self._library.pool_run(self._pool, records, len(records), step)
+
+    def close(self) -> None:
+        self._library.pool_close(self._pool)

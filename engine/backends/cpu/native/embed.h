@@ -1,0 +1,44 @@
+// out = table[token], from the same panels that a tied output head multiplies by.
+//   Shapes:  table [vocabulary, out_width] in panels; out f32.
+//   Work:    an item is a row. It decodes the token's neighbours too, and keeps one lane.
+//   Limit:   a panel is read for each row, which is nothing beside a layer.
+//   Checked: against ops.Embed in the oracle.
+#pragma once
+
+#include "decoders.h"
+
+INLINE Block first_block(Format format, const uint8_t *table, int token, int columns) {
+    return (Block){table + token / PANEL_ROWS * panel_bytes(format, columns), token % PANEL_ROWS / LANES * LANES};
+}
+
+static void embed_floats(Format format, FloatDecoder decode, const uint8_t *table, int token, float *out, int width) {
+    Block block = first_block(format, table, token, width);
+    for (int column = 0; column < width; column++, block.panel_block += format.block_bytes * PANEL_ROWS)
+        out[column] = decode(block)[token % LANES];
+}
+
+static void embed_blocks(Format format, Decoder decode, const uint8_t *table, int token, float *out, int width) {
+    Block block = first_block(format, table, token, width);
+    int lane = token % LANES;
+    for (int column = 0; column < width; column += format.block_weights) {
+        for (int index = 0; index < format.block_weights / BLOCK_VALUES; index++) {
+            Group group = decode(block, index);
+            for (int at = 0; at < BLOCK_VALUES; at++) {
+                int q = group.q[at / 4][lane] >> at % 4 * 8 & 255;
+                *out++ = group.scale[format.scale_per_half ? at / 16 : 0][lane] * (q - format.zero) + group.offset[lane];
+            }
+        }
+        block.panel_block += format.block_bytes * PANEL_ROWS;
+    }
+}
+
+static void embed(const Op *op, const Step *step, int row) {
+    const uint8_t *table = resolve(step, op->weight);
+    int token = step->rows[row].token, width = op->out_width;
+    float *out = row_of(step, op->out, width, row);
+#define EMBED_FLOATS(name, id, ...) \
+    case id: embed_floats((Format){__VA_ARGS__}, decode_##name, table, token, out, width); break;
+#define EMBED_BLOCKS(name, id, ...) \
+    case id: embed_blocks((Format){__VA_ARGS__}, decode_##name, table, token, out, width); break;
+    switch (op->type) { FLOAT_TYPES(EMBED_FLOATS) QUANTISED_TYPES(EMBED_BLOCKS) }
+}

@@ -1,0 +1,37 @@
+// The kernels for x86-64 with AVX-512 and its byte dot product (Zen 4, Ice Lake and later).
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c"))), \
+                             apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
+#endif
+
+#define LANES 16
+#define REGISTERS 32
+#define KERNELS avx512_kernels
+#include "vector.h"
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats widen(Halves f16) { return _mm512_cvtph_ps((__m256i)f16); }
+INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE Ints dot(Ints start, const Words *weights, const int8_t *activations, int count, int bits) {
+    (void)bits;
+    __m512i sum = (__m512i)start;
+    UNROLL for (int word = 0; word < count; word++)
+        sum = _mm512_dpbusd_epi32(sum, (__m512i)weights[word], _mm512_set1_epi32(load_int(activations + 4 * word)));
+    return (Ints)sum;
+}
+#define DOT_CENTRES_BYTES false
+
+#include "kernels.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,43 @@
+// The kernels for any little-endian processor, in whatever 128-bit vectors the compiler can find for it.
+#define LANES 4
+#define REGISTERS 16
+#define KERNELS portable_kernels
+#include "vector.h"
+
+// Not fused: where the processor lacks the instruction, the library's stand-in is a hundred times slower.
+INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// An f16's bits, moved up into an f32, read as the right value times 2^-112. That covers subnormals too.
+INLINE Floats widen(Halves f16) {
+    Words bits = TO(Words, f16), moved = (bits & 0x7fff) << 13;
+    Words not_finite = (Words)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (Floats)((Words)((Floats)moved * 0x1p112f) | not_finite | (bits & 0x8000) << 16);
+}
+
+INLINE Halves narrow(Floats x) {
+    Words bits = (Words)magnitude(x);
+    Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    Words subnormal = (Words)TO(Ints, nearest(smaller(magnitude(x), splat(1)) * 0x1p24f));
+    Words rounded = (Words)choose(magnitude(x) < 0x1p-14f, (Floats)subnormal, (Floats)normal);
+    return TO(Halves, rounded | ((Words)x >> 16 & 0x8000));
+}
+
+// Multiplies in 16 bits, which every vector unit can: first the even bytes of each word, then the odd.
+INLINE Ints dot(Ints sum, const Words *weights, const int8_t *activations, int count, int bits) {
+    typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+    typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
+    int products_that_fit = least(2 * count, 1 << (8 - bits));
+    UNROLL for (int first = 0; first < 2 * count; first += products_that_fit) {
+        Shorts pairs = {0};
+        UNROLL for (int product = first; product < first + products_that_fit; product++) {
+            int word = product / 2, odd = product % 2;
+            UnsignedShorts values = (UnsignedShorts)((Ints){0} + load_int(activations + 4 * word));
+            pairs += (Shorts)(weights[word] >> 8 * odd & 0x00ff00ff) * ((Shorts)(odd ? values : values << 8) >> 8);
+        }
+        sum += ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+    }
+    return sum;
+}
+#define DOT_CENTRES_BYTES false
+
+#include "kernels.h"

@@ -1,0 +1,87 @@
+// A program as the kernels see it. abi.py mirrors these records, and engine/programs/ says what they mean.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+enum { PANEL_ROWS = 32, PAGE_TOKENS = 64, MAX_HEAD_DIM = 256, BLOCK_VALUES = 32 };
+
+typedef enum { EMBED, ANGLES, NORM, QUANTISE, PRODUCT, ROTATE, STORE, ATTEND, GATE, SELECT, SAMPLE, KINDS } Kind;
+
+typedef struct {
+    int64_t lease;  // An index into the step's addresses, or -1 for an operand that is absent.
+    int64_t offset;
+} Operand;
+
+typedef struct {
+    int32_t kind;
+    int32_t waits;       // Whether it must wait for all earlier operations, or may overlap those since the last wait.
+    int32_t on_outputs;  // Whether it has a row for each draw, not for each row of the step.
+    int32_t accumulate;
+    int32_t type;  // Of a matrix: its GGUF id.
+    int32_t x_width, out_width;
+    int32_t kv_heads, head_dim;
+    float scalar;
+    int64_t kv_offset;
+    Operand x, other, weight, out;
+} Op;
+
+typedef struct {
+    int32_t token, position, slot, parent, first_page;
+} Row;
+
+typedef struct {
+    uint64_t seed;
+    int32_t row;
+    float temperature;
+    int32_t top_k;
+    float top_p, min_p;
+    int32_t first_adjustment, adjustment_count;
+} Draw;
+
+typedef struct {
+    int32_t token;
+    float penalty, shift;
+} Adjustment;
+
+typedef struct {
+    uint8_t *const *leases;
+    uint8_t *const *pages;
+    const Row *rows;
+    const Draw *draws;
+    const Adjustment *adjustments;
+    int32_t row_count, draw_count, threads;
+} Step;
+
+// Stored [block of columns][row], so that a product walks the rows of one block in a straight line.
+typedef struct {
+    int8_t values[BLOCK_VALUES];
+    float scale, scaled_sum;
+    int32_t half_sums[2];
+} ActivationBlock;
+
+// An operation is cut into items that write disjoint memory. How it is cut never changes a result.
+typedef struct {
+    int (*items)(const Op *, const Step *);
+    void (*run)(const Op *, const Step *, int item);
+} Kernel;
+
+extern const Kernel portable_kernels[KINDS], avx2_kernels[KINDS], avx512_kernels[KINDS];
+
+INLINE void *resolve(const Step *step, Operand operand) {
+    return operand.lease < 0 ? NULL : step->leases[operand.lease] + operand.offset;
+}
+
+INLINE float *row_of(const Step *step, Operand operand, int width, int row) {
+    return (float *)resolve(step, operand) + (size_t)row * width;
+}
+
+INLINE int live_rows(const Op *op, const Step *step) { return op->on_outputs ? step->draw_count : step->row_count; }
+INLINE int least(int a, int b) { return a < b ? a : b; }
+INLINE int greatest(int a, int b) { return a > b ? a : b; }
+INLINE int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }

@@ -1,0 +1,107 @@
+// The operations that take each row on its own.
+//   Shapes:  rows of f32, of any width; quantise needs whole blocks. No scratch.
+//   Work:    an item is a run of rows. A row's sums are taken lane by lane, then across lanes, whatever the run.
+//   Limit:   cache bandwidth. Together they are a few hundredths of a step.
+//   Checked: against the operations of the same names in the oracle.
+#pragma once
+
+#include "vector.h"
+
+INLINE int run_rows(const Op *op, const Step *step) { return ceil_div(live_rows(op, step), 4 * step->threads); }
+
+static int row_run_items(const Op *op, const Step *step) {
+    return live_rows(op, step) ? ceil_div(live_rows(op, step), run_rows(op, step)) : 0;
+}
+
+#define EACH_ROW_OF_RUN(row)                                                                                        \
+    for (int row = item * run_rows(op, step), end = least(row + run_rows(op, step), live_rows(op, step)); row < end; \
+         row++)
+
+static void norm(const Op *op, const Step *step, int item) {
+    int width = op->out_width;
+    const float *weight = resolve(step, op->weight);
+    EACH_ROW_OF_RUN(row) {
+        const float *x = row_of(step, op->x, width, row);
+        float *out = row_of(step, op->out, width, row);
+        Floats squares = {0};
+        for (int at = 0; at < width; at += LANES) {
+            Floats values = load_some(x + at, width - at, 0);
+            squares = fused(values, values, squares);
+        }
+        float factor = 1 / sqrtf(sum_of_lanes(squares) / width + op->scalar);
+        for (int at = 0; at < width; at += LANES)
+            store_some(out + at, width - at,
+                       load_some(x + at, width - at, 0) * factor * load_some(weight + at, width - at, 0));
+    }
+}
+
+INLINE void quantise_block(const float *x, ActivationBlock *block) {
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    Floats largest = {0};
+    UNROLL for (int at = 0; at < BLOCK_VALUES; at += LANES) largest = larger(magnitude(load(x + at)), largest);
+    float scale = largest_lane(largest) / 127, inverse = scale > 1e-30f ? 1 / scale : 0;
+    UNROLL for (int half = 0; half < 2; half++) {
+        Floats sum = {0};
+        UNROLL for (int at = 16 * half; at < 16 * half + 16; at += LANES) {
+            Floats rounded = nearest(load(x + at) * inverse);
+            Bytes bytes = TO(Bytes, TO(Ints, rounded));
+            memcpy(block->values + at, &bytes, sizeof bytes);
+            sum += rounded;
+        }
+        block->half_sums[half] = TO(Ints, splat(sum_of_lanes(sum)))[0];
+    }
+    block->scale = scale;
+    block->scaled_sum = scale * ((float)block->half_sums[0] + (float)block->half_sums[1]);
+}
+
+static void quantise(const Op *op, const Step *step, int item) {
+    ActivationBlock *out = resolve(step, op->out);
+    size_t rows = live_rows(op, step);
+    for (int block = 0; block < op->x_width / BLOCK_VALUES; block++)
+        EACH_ROW_OF_RUN(row)
+            quantise_block(row_of(step, op->x, op->x_width, row) + block * BLOCK_VALUES, out + block * rows + row);
+}
+
+static void angles(const Op *op, const Step *step, int row) {
+    int pairs = op->out_width / 2;
+    const float *frequencies = resolve(step, op->weight), *divisors = resolve(step, op->other);
+    float *out = row_of(step, op->out, op->out_width, row);
+    for (int pair = 0; pair < pairs; pair++) {
+        float angle = step->rows[row].position * (divisors ? frequencies[pair] / divisors[pair] : frequencies[pair]);
+        out[pair] = op->scalar * cosf(angle);
+        out[pairs + pair] = op->scalar * sinf(angle);
+    }
+}
+
+static void rotate(const Op *op, const Step *step, int item) {
+    int pairs = op->x_width / 2;
+    EACH_ROW_OF_RUN(row) {
+        const float *restrict cosines = row_of(step, op->x, op->x_width, row), *restrict sines = cosines + pairs;
+        for (int first = 0; first < op->out_width; first += op->head_dim) {
+            float *restrict head = row_of(step, op->out, op->out_width, row) + first;
+            for (int pair = 0; pair < pairs; pair++) {
+                float a = head[2 * pair], b = head[2 * pair + 1];
+                head[2 * pair] = a * cosines[pair] - b * sines[pair];
+                head[2 * pair + 1] = a * sines[pair] + b * cosines[pair];
+            }
+        }
+    }
+}
+
+static void gate(const Op *op, const Step *step, int item) {
+    int width = op->out_width;
+    EACH_ROW_OF_RUN(row) {
+        const float *up = row_of(step, op->x, width, row);
+        float *out = row_of(step, op->out, width, row);
+        for (int at = 0; at < width; at += LANES) {
+            Floats x = load_some(out + at, width - at, 0);
+            store_some(out + at, width - at, x / (1 + exponential(-x)) * load_some(up + at, width - at, 0));
+        }
+    }
+}
+
+static void select_output(const Op *op, const Step *step, int output) {
+    int width = op->out_width;
+    memcpy(row_of(step, op->out, width, output), row_of(step, op->x, width, step->draws[output].row),
+           width * sizeof(float));
+}

@@ -1,0 +1,97 @@
+// Vectors of LANES values, in the compiler's own notation, so that each kernel is written once.
+// An instruction set's file defines LANES, includes this, supplies the four primitives, and includes kernels.h.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "program.h"
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+INLINE Floats fused(Floats a, Floats b, Floats c);  // a * b + c
+INLINE Floats widen(Halves f16);
+INLINE Halves narrow(Floats x);  // To the nearest f16. x is within its range.
+
+// start + the exact product of `count` words of unsigned weights, each under 2^bits, with 4 * count activations.
+// Where DOT_CENTRES_BYTES is set, 128 is first taken from weights of 8 bits.
+INLINE Ints dot(Ints start, const Words *weights, const int8_t *activations, int count, int bits);
+
+#define TO(type, vector) __builtin_convertvector(vector, type)
+#define DEFINE_LOAD(name, type)               \
+    INLINE type name(const void *source) {    \
+        type value;                           \
+        memcpy(&value, source, sizeof value); \
+        return value;                         \
+    }
+DEFINE_LOAD(load, Floats)
+DEFINE_LOAD(load_words, Words)
+DEFINE_LOAD(load_halves, Halves)
+DEFINE_LOAD(load_int, int32_t)
+
+INLINE void store(float *target, Floats x) { memcpy(target, &x, sizeof x); }
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+
+// For the ragged end of a row: `count` values are left, which may be more than a vector. Other lanes get `filler`.
+INLINE Floats load_some(const float *source, int count, float filler) {
+    if (count >= LANES) return load(source);
+    Floats x = splat(filler);
+    memcpy(&x, source, count * sizeof(float));
+    return x;
+}
+
+INLINE void store_some(void *target, int count, Floats x) {
+    if (count >= LANES)
+        store(target, x);
+    else
+        memcpy(target, &x, count * sizeof(float));
+}
+
+INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+INLINE Words lane_numbers(void) {
+    static const uint32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load_words(numbers);
+}
+
+// Each lane gets the value of the lane whose number differs from its own by `distance`, a power of two.
+INLINE Floats exchange(Floats x, int distance) {
+#if defined(__clang__)
+    Floats exchanged;
+    UNROLL for (int lane = 0; lane < LANES; lane++) exchanged[lane] = x[lane ^ distance];
+    return exchanged;
+#else
+    return __builtin_shuffle(x, lane_numbers() ^ (uint32_t)distance);
+#endif
+}
+
+INLINE float sum_of_lanes(Floats x) {
+    UNROLL for (int bit = 0; 1 << bit < LANES; bit++) x += exchange(x, 1 << bit);
+    return x[0];
+}
+
+INLINE float largest_lane(Floats x) {
+    UNROLL for (int bit = 0; 1 << bit < LANES; bit++) x = larger(x, exchange(x, 1 << bit));
+    return x[0];
+}
+
+// To the nearest whole number, ties to even, for |x| < 2^22: the addition pushes the fraction out of the mantissa.
+INLINE Floats nearest(Floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+// e^x within 3e-7 of its size: 2^n times a Taylor series in what is left. Exactly 1 at 0, and exactly 0 below -87.
+INLINE Floats exponential(Floats x) {
+    Floats bounded = smaller(larger(x, splat(-87)), splat(88));
+    Floats n = nearest(bounded * 1.44269504f);
+    Floats rest = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), bounded));  // ln 2, in two parts
+    static const float terms[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    Floats series = splat(1 / 720.f);
+    UNROLL for (int term = 0; term < 6; term++) series = fused(series, rest, splat(terms[term]));
+    Floats power = (Floats)((Words)(TO(Ints, n) + 127) << 23);
+    return choose(x < -87.f, splat(0), series * power);
+}

@@ -1,0 +1,50 @@
+"""One model's memory on one device: weights, KV pages and scratch, and what any step would cost in them."""
+
+from engine.memory.ledger import Item, Lease, Ledger, Shortfall
+from engine.memory.pages import PagePool
+from engine.models.model import Model
+from engine.programs.program import Shape
+
+
+class MemoryPool:
+    def __init__(self, ledger: Ledger, model: Model) -> None:
+        self.ledger = ledger
+        self.pages = PagePool(ledger, model.page_bytes)
+        self.weights: list[Lease] = []  # One for each of the model's groups, so that layers can come and go singly.
+        self.scratch: Lease | None = None
+        self._model = model
+        self._weight_sizes = [ledger.charge(group.nbytes) for group in model.weight_groups]
+        self.weight_bytes = sum(self._weight_sizes)
+
+    def scratch_bytes(self, shape: Shape) -> int:
+        return self.ledger.charge(self._model.program(shape).scratch_bytes)
+
+    def cost(self, pages: int, shape: Shape) -> dict[Item, int]:
+        """All that is held while a step of this shape runs, with this many pages live."""
+        return {
+            Item.TARGET: self.weight_bytes,
+            Item.KV: self.pages.bytes_for(pages),
+            Item.SCRATCH: self.scratch_bytes(shape),
+        }
+
+    def shortfall(self, pages: int, shape: Shape) -> Shortfall | None:
+        return self.ledger.shortfall(self.cost(pages, shape))
+
+    def lease_weights(self) -> None:
+        self.weights = self.ledger.take(Item.TARGET, self._weight_sizes)
+
+    def release_weights(self) -> None:
+        while self.weights:
+            self.ledger.release(self.weights.pop())
+
+    def lease_scratch(self, shape: Shape) -> None:
+        """Hold exactly this shape's scratch. A run of like steps keeps one lease, and so allocates once."""
+        nbytes = self.scratch_bytes(shape)
+        if self.scratch is None or self.scratch.nbytes != nbytes:
+            self.release_scratch()
+            [self.scratch] = self.ledger.take(Item.SCRATCH, [nbytes])
+
+    def release_scratch(self) -> None:
+        if self.scratch is not None:
+            self.ledger.release(self.scratch)
+            self.scratch = None

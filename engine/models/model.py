@@ -1,0 +1,47 @@
+"""A model as the rest of the engine sees it: its sizes, and a program for each shape of step."""
+
+from collections.abc import Callable
+
+from engine.errors import ModelFileError
+from engine.files import ModelFile
+from engine.models.layers import Decoder
+from engine.models.llama import llama
+from engine.models.parts import Parts
+from engine.programs.builder import Builder
+from engine.programs.program import Program, Shape, lay_out
+
+ARCHITECTURES: dict[str, Callable[[Parts], Decoder]] = {"llama": llama}
+
+
+class Model:
+    """Built from the file's header alone."""
+
+    def __init__(self, file: ModelFile) -> None:
+        architecture = file.text("general.architecture")
+        if architecture not in ARCHITECTURES:
+            supported = ", ".join(ARCHITECTURES)
+            raise ModelFileError(file.path, f"unknown architecture {architecture!r} (supported: {supported})")
+        parts = Parts(file, architecture)
+        rotated = any(key.startswith("prism.hadamard.") for key in file.metadata)
+        parts.require(not rotated, "its weights are rotated (prism.hadamard), which is not supported")
+        decoder = ARCHITECTURES[architecture](parts)
+        parts.refuse_leftovers()
+
+        self.file = file
+        self.weight_groups = parts.groups
+        self.page_bytes = parts.page_bytes
+        self.context_tokens = parts.size("context_length")
+        self.vocabulary_size = decoder.embedding.rows
+
+        step = Builder()
+        hidden = decoder.hidden(step)
+        self._reading_ops = tuple(step.ops)
+        self.logits = decoder.logits(step, step.select_outputs(hidden))
+        self.picks = step.sample(self.logits)
+        self._sampling_ops = tuple(step.ops)
+        self._programs: dict[Shape, Program] = {}
+
+    def program(self, shape: Shape) -> Program:
+        if shape not in self._programs:
+            self._programs[shape] = lay_out(self._sampling_ops if shape.outputs else self._reading_ops, shape)
+        return self._programs[shape]

@@ -1,0 +1,115 @@
+"""What operations work on: weights, sequence state and scratch. Each is an offset into a lease, never an address.
+
+The sizes here are the same on every backend, so a price needs no device. The order of the bytes is a backend's own.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.files import Tensor
+from engine.files.blocks import BlockType
+from engine.units import round_up
+
+ALIGNMENT_BYTES = 256  # Suits every vector load, on the CPU and on CUDA.
+PANEL_ROWS = 32  # A matrix is padded to whole panels, whose rows a backend may interleave.
+PAGE_TOKENS = 64
+MAX_HEAD_DIM = 256
+BLOCK_VALUES = 32  # Activations are quantised in blocks of this many values.
+
+ACTIVATION_BLOCK = np.dtype(
+    [
+        ("values", "i1", BLOCK_VALUES),
+        ("scale", "f4"),
+        ("scaled_sum", "f4"),  # scale × the sum of the values: what a weight block's offset is multiplied by.
+        ("half_sums", "i4", 2),  # The sum of each 16 values: takes a weight's zero point out of an integer product.
+    ]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Weights [rows, columns], kept in the file's block type."""
+
+    tensor: Tensor
+    group: int  # Which of the model's weight leases holds it.
+    offset: int
+
+    @property
+    def type(self) -> BlockType:
+        return self.tensor.type
+
+    @property
+    def rows(self) -> int:
+        return self.tensor.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.tensor.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self.rows, PANEL_ROWS) * self.type.row_bytes(self.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """Weights [length] in f32, read from the file or derived from its metadata."""
+
+    source: Tensor | NDArray[np.float32]
+    group: int
+    offset: int
+
+    @property
+    def length(self) -> int:
+        return int(self.source.shape[0])
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.length
+
+
+Weight = Matrix | Vector
+
+
+@dataclass(frozen=True, eq=False)
+class PagedKV:
+    """One layer's keys and values, in f16, at the same offset in every page of a sequence."""
+
+    heads: int
+    head_dim: int
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.heads * self.head_dim * PAGE_TOKENS * 2
+
+
+class Extent(Enum):
+    """Which rows of a step a piece of scratch has room for."""
+
+    ROWS = auto()
+    OUTPUTS = auto()  # Only those that need logits.
+
+
+class Format(Enum):
+    F32 = auto()
+    I32 = auto()
+    BLOCKS = auto()  # ACTIVATION_BLOCK
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Scratch: `width` values for each row of the step."""
+
+    extent: Extent
+    width: int
+    format: Format = Format.F32
+
+    @property
+    def row_bytes(self) -> int:
+        if self.format is Format.BLOCKS:
+            return self.width // BLOCK_VALUES * ACTIVATION_BLOCK.itemsize
+        return 4 * self.width

@@ -1,0 +1,149 @@
+"""One request from the inside: its jobs' tokens become text, and the text waits for the client, never the reverse."""
+
+import hashlib
+import secrets
+from collections import deque
+from dataclasses import dataclass
+from typing import Self
+
+import anyio
+
+from engine.errors import BadRequest, Unserved
+from engine.request import Delta, Event, Finish, Report, Request, Timings
+from engine.scheduling.job import Job, Pick
+from engine.text import TextStream, Tokenizer
+from statemachine import Event as Move
+from statemachine import Machine, State
+
+
+@dataclass(frozen=True)
+class _Choice:
+    index: int
+    text: TextStream
+
+
+class Reply:
+    def __init__(self, request: Request, tokenizer: Tokenizer, now_s: float) -> None:
+        _check_tokens(request, tokenizer.size)
+        self.request = request
+        self.promised = False
+        self.error: Unserved | None = None
+        self.decided = anyio.Event()  # It has begun, or it never will.
+        self.over = anyio.Event()  # Every job has ended.
+        self._end_tokens = frozenset() if request.ignore_eos else tokenizer.end_tokens
+        self._events: deque[Event] = deque()
+        self._news: anyio.Event | None = None
+
+        self._choices: dict[Job, _Choice] = {}
+        count = len(request.prompts) * request.n
+        for index in range(count):
+            job = Job(
+                owner=self,
+                machine=Machine(request.id if count == 1 else f"{request.id}/{index}", now_s),
+                tokens=list(request.prompts[index // request.n]),
+                max_tokens=request.max_tokens,
+                sampling=request.sampling,
+                seed=_seed(request.sampling.seed, index % request.n),
+                top_logprobs=request.top_logprobs,
+            )
+            self._choices[job] = _Choice(index, TextStream(tokenizer, request.stop, starts_text=request.starts_text))
+        self.jobs = list(self._choices)
+        self._open_jobs = count
+
+    # The client's side.
+
+    async def receive(self) -> Event:
+        """The next event. Raises EndOfStream after the last, or Unserved if the answer was cut short."""
+        await anyio.lowlevel.checkpoint()
+        while not self._events:
+            if self.error is not None:
+                raise self.error
+            if self.over.is_set():
+                raise anyio.EndOfStream
+            self._news = anyio.Event()
+            await self._news.wait()
+        return self._events.popleft()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        try:
+            return await self.receive()
+        except anyio.EndOfStream:
+            raise StopAsyncIteration from None
+
+    def report(self) -> Report:
+        first = self.jobs[0]
+        seconds_in = first.machine.seconds_in
+        prefill_s, decode_s = seconds_in[State.PREFILL], seconds_in[State.DECODING]
+        return Report(
+            prompt_tokens=sum(map(len, self.request.prompts)),
+            completion_tokens=sum(job.output_tokens for job in self.jobs),
+            max_tokens_granted=min(job.max_tokens or 0 for job in self.jobs) if self.promised else 0,
+            states=[state.value for state in first.machine.path],
+            timings=Timings(
+                queued_ms=round(1000 * (seconds_in[State.IDLE] + seconds_in[State.PARKED]), 1),
+                prefill_ms=round(1000 * prefill_s, 1),
+                decode_ms=round(1000 * decode_s, 1),
+                prefill_tokens_per_s=_rate(first.prompt_tokens if first.output_tokens else first.stored, prefill_s),
+                decode_tokens_per_s=_rate(first.output_tokens - 1, decode_s),  # The first token came from prefill.
+            ),
+        )
+
+    # The scheduler's side.
+
+    def started(self) -> None:
+        self.promised = True
+        self.decided.set()
+
+    def picked(self, job: Job, pick: Pick) -> bool:
+        if pick.token in self._end_tokens:
+            return True
+        choice = self._choices[job]
+        text = choice.text.push(pick.token)
+        if text or pick.logprob:
+            self._events.append(Delta(choice.index, text, [pick.logprob] if pick.logprob else ()))
+            self._wake()
+        return choice.text.stopped
+
+    def ended(self, job: Job) -> None:
+        assert job.exit is not None
+        if job.exit.event is Move.FINISHED:
+            choice = self._choices[job]
+            if text := choice.text.flush():
+                self._events.append(Delta(choice.index, text))
+            self._events.append(Finish(choice.index, "length" if job.exit.cause == "length" else "stop"))
+        self.error = self.error or job.exit.error
+        self._open_jobs -= 1
+        if not self._open_jobs:
+            self.over.set()
+        if self.error or not self._open_jobs:
+            self.decided.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._news is not None:
+            self._news.set()
+
+
+def _check_tokens(request: Request, vocabulary_size: int) -> None:
+    """An id from outside must never reach a kernel unchecked."""
+    if not request.prompts or not all(request.prompts):
+        raise BadRequest("prompt", "prompt is empty")
+    biased = [("logit_bias", request.sampling.logit_bias.keys())] if request.sampling.logit_bias else []
+    for field, tokens in [*(("prompt", prompt) for prompt in request.prompts), *biased]:
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < vocabulary_size:
+                raise BadRequest(field, f"{field} has token {token}, but ids run from 0 to {vocabulary_size - 1}")
+
+
+def _seed(seed: int | None, answer: int) -> int:
+    """64 bits, unrelated for each answer to a prompt."""
+    if seed is None:
+        return secrets.randbits(64)
+    return int.from_bytes(hashlib.blake2b(f"{seed:x}/{answer}".encode(), digest_size=8).digest())
+
+
+def _rate(tokens: int, seconds: float) -> float:
+    return round(tokens / seconds, 1) if tokens > 0 and seconds > 0 else 0.0

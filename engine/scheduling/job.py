@@ -1,0 +1,89 @@
+"""One answer in the making, and a step's share of it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from engine.errors import Unserved
+from engine.memory.pages import Page
+from engine.programs.operands import PAGE_TOKENS
+from engine.programs.program import Shape
+from engine.request import Logprob, Sampling
+from engine.units import ceil_div
+from statemachine import Event, Machine
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: Logprob | None = None
+
+
+class Owner(Protocol):
+    """The request that a job answers. It is called from the scheduler, so it must not block."""
+
+    @property
+    def promised(self) -> bool:
+        """Whether `started` has been called. From then on the request cannot be refused."""
+
+    def started(self) -> None:
+        """The memory for a job's first phase is really held."""
+
+    def picked(self, job: "Job", pick: Pick) -> bool:
+        """Take a token, and say whether it completes the answer."""
+
+    def ended(self, job: "Job") -> None:
+        """Called exactly once for each job, after its leases have returned."""
+
+
+class Exit(NamedTuple):
+    """Why a job is giving up its memory."""
+
+    event: Event
+    cause: str
+    error: Unserved | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    owner: Owner
+    machine: Machine
+    tokens: list[int]  # The prompt, then the output so far.
+    max_tokens: int | None  # As asked; the scheduler replaces it with what is granted.
+    sampling: Sampling
+    seed: int
+    top_logprobs: int | None = None
+
+    prompt_tokens: int = field(init=False)
+    output_counts: Counter[int] = field(default_factory=Counter)
+    pages: list[Page] = field(default_factory=list)
+    stored: int = 0  # How many of `tokens` the pages hold.
+    exit: Exit | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = len(self.tokens)
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.stored
+
+    def pages_needed(self, further_tokens: int = 0) -> int:
+        """For every token known now, and some more if the limit allows them. The last token is never stored."""
+        assert self.max_tokens is not None
+        return ceil_div(min(len(self.tokens) + further_tokens, self.prompt_tokens + self.max_tokens - 1), PAGE_TOKENS)
+
+
+class Step(NamedTuple):
+    rows: dict[Job, int]  # How many of its unread tokens each job reads.
+
+    @property
+    def sampled(self) -> list[Job]:
+        """The jobs that read their last known token, and so get a new one."""
+        return [job for job, rows in self.rows.items() if rows == job.unread]
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.holding(sum(self.rows.values()), len(self.sampled))

@@ -1,0 +1,229 @@
+"""The queue, and the admission of every step.
+
+A turn of the loop is `plan`, `held` once the plan's leases have memory behind them, and then `land`; or `starve` or
+`fault` if the turn went wrong. Jobs may be submitted and dismissed at any time, but no lease returns during a turn.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from engine.errors import Trouble, Unserved
+from engine.memory.pool import MemoryPool
+from engine.programs.operands import PAGE_TOKENS
+from engine.scheduling.arrival import Arrival
+from engine.scheduling.job import Exit, Job, Pick, Step
+from engine.scheduling.sharing import share, wanted_chunk
+from engine.scheduling.trace import Trace
+from engine.settings import EngineSettings
+from statemachine import Event, State
+
+MOST_RETRY_AFTER_S = 60  # Some clients give up at once when told to wait longer.
+MEMORY_RETRY_AFTER_S = 10
+
+
+class Scheduler:
+    def __init__(self, pool: MemoryPool, arrival: Arrival, settings: EngineSettings, trace: Trace) -> None:
+        self._pool, self._arrival, self._settings, self._trace = pool, arrival, settings, trace
+        # No one is overtaken, so both are in order of age, and every running job is older than every waiting one.
+        self.running: list[Job] = []
+        self.waiting: deque[Job] = deque()
+        self._step: Step | None = None  # The turn in progress.
+        self._holding = False  # The head of the queue is waiting for memory.
+        self._starved = False  # Another program has memory that the ledger counts on.
+        self._closed = False
+        self._clamped_chunk: int | None = None
+        self._typical_run_s = 1.0
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Queue all the jobs of one request, or refuse them all."""
+        try:
+            for job in jobs:
+                job.max_tokens = self._arrival.grant(job.prompt_tokens, job.max_tokens)
+            self._check_queue()
+        except Unserved as error:
+            for job in jobs:
+                self._finish(job, Exit(Event.REFUSED, error.trouble, error))
+        else:
+            self.waiting += jobs
+
+    def dismiss(self, job: Job, why: Exit) -> None:
+        """End a job, or send it back to the queue. Its first reason to leave is the one that counts."""
+        if job.exit is not None:
+            return
+        if job.machine.state is State.IDLE:
+            self.waiting.remove(job)
+            self._finish(job, why)
+        else:
+            job.exit = why
+            self._trace.move(job, why.event, why.cause)
+            if self._step is None:
+                self._repark()
+
+    def time_out(self, jobs: Sequence[Job]) -> None:
+        """A request has used up its time in the queue. One that has been admitted meanwhile goes on."""
+        if not jobs[0].owner.promised and all(job.machine.state is State.IDLE for job in jobs):
+            error = self._busy(f"no room came free within {self._settings.queue_timeout:g} s (--queue-timeout)")
+            for job in jobs:
+                self.dismiss(job, Exit(Event.REFUSED, "queue_timeout", error))
+
+    def close(self, *, cut_short: bool) -> None:
+        """Refuse every request that has not begun, now and later. With `cut_short`, end the others too."""
+        self._closed = True
+        for job in [*self.waiting, *self.running]:
+            if cut_short or not job.owner.promised:
+                self._turn_away(job, _shutting_down())
+
+    def plan(self) -> Step | None:
+        """Choose the next step and lease all that it needs, or return None if there is nothing to do."""
+        self._admit()
+        if not self.running:
+            return None
+        while (step := self._largest_step()) is None:
+            assert len(self.running) > 1, "a request that was granted on arrival does not fit alone"
+            self._preempt(self.running[-1], "memory_short")
+        self._pool.lease_scratch(step.shape)  # First, since it may be shrinking to make room for pages.
+        for job in self.running:
+            if missing := job.pages_needed() - len(job.pages):
+                job.pages += self._pool.pages.take(missing)
+        self._step = step
+        return step
+
+    def held(self) -> None:
+        """The memory is really there, so newcomers can be promised an answer."""
+        for job in self.running:
+            if job.machine.state is State.PARKED:
+                self._trace.move(job, Event.TARGET_READY)
+                job.owner.started()
+
+    def land(self, picks: Sequence[Pick]) -> None:
+        """The step has run, and picked one token for each of its sampled jobs."""
+        assert self._step is not None
+        sampled = self._step.sampled
+        for job, rows in self._step.rows.items():
+            job.stored += rows
+        for job, pick in zip(sampled, picks, strict=True):
+            if job.exit is None:
+                self._append(job, pick)
+        self._end_turn()
+
+    def starve(self, detail: str) -> None:
+        """The system refused memory that the ledger had granted. The youngest gives way, and the rest try again."""
+        youngest = self.running[-1]
+        if youngest.exit is None and youngest.owner.promised and len(self.running) > 1:
+            self._starved = True
+            self._preempt(youngest, Trouble.MEMORY_TAKEN)
+        else:
+            message = f"another program has taken memory that this request needs: {detail}"
+            self._turn_away(youngest, Unserved(Trouble.MEMORY_TAKEN, message, retry_after_s=MEMORY_RETRY_AFTER_S))
+        self._end_turn()
+
+    def fault(self) -> None:
+        """The device failed, and whatever the step was writing cannot be trusted."""
+        assert self._step is not None
+        error = Unserved(Trouble.FAULT, "the device failed during this request; the server's log has the cause")
+        for job in self._step.rows:
+            self.dismiss(job, Exit(Event.FAILED, error.trouble, error))
+        self._end_turn()
+
+    # The moves when memory is short, in order: hold newcomers, shrink the chunk, preempt the youngest.
+
+    def _admit(self) -> None:
+        self._holding = False
+        while self.waiting and len(self.running) < self._settings.max_running:
+            if self.running and (self._starved or not self._fits_at_full_speed([*self.running, self.waiting[0]])):
+                self._holding = True
+                return
+            job = self.waiting.popleft()
+            self.running.append(job)
+            self._trace.note("admit", job, prompt_tokens=job.prompt_tokens, max_tokens_granted=job.max_tokens)
+            self._trace.move(job, Event.ADMITTED)
+
+    def _fits_at_full_speed(self, jobs: Sequence[Job]) -> bool:
+        # With a page to spare for each, or the newcomer might be preempted before it had made any headway.
+        pages = sum(job.pages_needed(further_tokens=PAGE_TOKENS) for job in jobs)
+        return not self._pool.shortfall(pages, share(jobs, wanted_chunk(jobs, self._settings.ubatch_size)).shape)
+
+    def _largest_step(self) -> Step | None:
+        pages = sum(job.pages_needed() for job in self.running)
+        wanted = wanted_chunk(self.running, self._settings.ubatch_size)
+        for chunk in _halvings(wanted, self._arrival.least_chunk_tokens):
+            step = share(self.running, chunk)
+            if not self._pool.shortfall(pages, step.shape):
+                clamped = chunk if chunk < wanted else None
+                if clamped and clamped != self._clamped_chunk:
+                    self._trace.note("clamp", self.running[0], what="chunk_tokens", requested=wanted, granted=chunk)
+                self._clamped_chunk = clamped
+                return step
+        return None
+
+    def _preempt(self, job: Job, cause: str) -> None:
+        self._trace.note("preempt", job, cause=cause, stored_tokens=job.stored)
+        self.dismiss(job, Exit(Event.PREEMPTED, cause))
+
+    def _append(self, job: Job, pick: Pick) -> None:
+        if job.machine.state is State.PREFILL:
+            self._trace.move(job, Event.PROMPT_READ)
+        job.tokens.append(pick.token)
+        job.output_counts[pick.token] += 1
+        if job.owner.picked(job, pick):
+            self.dismiss(job, Exit(Event.FINISHED, "stop"))
+        elif job.output_tokens == job.max_tokens:
+            self.dismiss(job, Exit(Event.FINISHED, "length"))
+
+    def _turn_away(self, job: Job, error: Unserved) -> None:
+        self.dismiss(job, Exit(Event.FAILED if job.owner.promised else Event.REFUSED, error.trouble, error))
+
+    def _end_turn(self) -> None:
+        self._step = None
+        self._repark()
+
+    def _repark(self) -> None:
+        leaving = [(job, job.exit) for job in self.running if job.exit is not None]
+        if not leaving:
+            return
+        self.running = [job for job in self.running if job.exit is None]
+        self._pool.pages.release([page for job, _ in leaving for page in job.pages])
+        if not self.running:
+            self._pool.release_scratch()
+        for job, why in reversed(leaving):
+            job.pages, job.stored = [], 0
+            if why.event is Event.PREEMPTED:  # It keeps its tokens, and reads them again when its turn comes.
+                job.exit = None
+                self._trace.move(job, why.event, why.cause)
+                self.waiting.appendleft(job)
+            else:
+                self._starved = False
+                run_s = job.machine.seconds_in[State.PREFILL] + job.machine.seconds_in[State.DECODING]
+                self._typical_run_s += (run_s - self._typical_run_s) / 4
+                self._finish(job, why)
+
+    def _finish(self, job: Job, why: Exit) -> None:
+        job.exit = why
+        if why.event is Event.REFUSED and why.error is not None:
+            self._trace.note("refuse", job, cause=why.cause, message=str(why.error), **why.error.details)
+        self._trace.move(job, why.event, why.cause)
+        job.owner.ended(job)
+
+    def _check_queue(self) -> None:
+        if self._closed:
+            raise _shutting_down()
+        queued = len({job.owner for job in self.waiting if not job.owner.promised})
+        about_to_start = 0 if self._holding and self.waiting else self._settings.max_running - len(self.running)
+        if queued >= self._settings.max_queue + about_to_start:
+            raise self._busy(f"the queue is full: {queued} requests are waiting (--max-queue)")
+
+    def _busy(self, message: str) -> Unserved:
+        next_free_s = self._typical_run_s / max(len(self.running), 1)
+        return Unserved(Trouble.BUSY, message, retry_after_s=min(max(math.ceil(next_free_s), 1), MOST_RETRY_AFTER_S))
+
+
+def _shutting_down() -> Unserved:
+    return Unserved(Trouble.SHUTDOWN, "the server is shutting down", retry_after_s=1)
+
+
+def _halvings(most: int, least: int) -> Iterator[int]:
+    while most > least:
+        yield most
+        most //= 2
+    yield least

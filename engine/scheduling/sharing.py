@@ -1,0 +1,32 @@
+"""How one step's rows are shared among the running jobs."""
+
+from collections.abc import Sequence
+
+from engine.scheduling.job import Job, Step
+from engine.units import ceil_div
+from statemachine import State
+
+SHARED_CHUNK_TOKENS = 64  # While anyone is streaming, steps stay short, since each is a pause between two tokens.
+
+
+def wanted_chunk(jobs: Sequence[Job], limit: int) -> int:
+    """How many prompt tokens a step would read if memory were no object."""
+    streaming = any(job.machine.state is State.DECODING for job in jobs)
+    return min(limit, SHARED_CHUNK_TOKENS) if streaming else limit
+
+
+def share(jobs: Sequence[Job], chunk_tokens: int) -> Step:
+    """Every stream gets its row. Of the chunk, the oldest prompt is sure of half, and the shortest get the rest.
+
+    So a short chat does not wait for a long prompt, and no number of short chats can starve one.
+    """
+    rows = {job: 1 for job in jobs if job.machine.state is State.DECODING}
+    reading = [job for job in jobs if job not in rows]
+    if reading:
+        rows[reading[0]] = min(reading[0].unread, ceil_div(chunk_tokens, 2))
+        left = chunk_tokens - rows[reading[0]]
+        for job in sorted(reading, key=lambda job: job.unread):
+            if more := min(job.unread - rows.get(job, 0), left):
+                rows[job] = rows.get(job, 0) + more
+                left -= more
+    return Step(rows)

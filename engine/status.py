@@ -1,0 +1,67 @@
+"""A snapshot of the engine: its memory, its models and its open requests."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from engine.assembly import Assembly
+from statemachine import TRANSITIONS
+
+
+@dataclass(frozen=True)
+class MemoryStatus:
+    device: str
+    budget_bytes: int
+    leased_bytes: int
+    peak_bytes: int
+    items: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    role: str
+    resident: bool
+
+
+@dataclass(frozen=True)
+class LiveRequest:
+    request_id: str
+    state: str
+    elapsed_ms: float
+    prompt_tokens: int
+    prefilled_tokens: int
+    completion_tokens: int
+    max_tokens_granted: int | None
+
+
+@dataclass(frozen=True)
+class Status:
+    memory: Sequence[MemoryStatus]
+    models: Sequence[ModelStatus]
+    requests: Mapping[str, int]  # How many are in each state.
+    live: Sequence[LiveRequest]
+
+
+def take_status(parts: Assembly, name: str) -> Status:
+    ledger, now_s = parts.ledger, parts.trace.clock_s()
+    items = {item.value: nbytes for item, nbytes in ledger.items.items() if nbytes}
+    jobs = [*parts.scheduler.running, *parts.scheduler.waiting]
+    counts = Counter(job.machine.state for job in jobs)
+    return Status(
+        memory=[MemoryStatus(ledger.device, ledger.budget_bytes, ledger.leased_bytes, ledger.peak_bytes, items)],
+        models=[ModelStatus(name, "target", resident=bool(parts.pool.weights))],
+        requests={state.value: counts[state] for state in TRANSITIONS},
+        live=[
+            LiveRequest(
+                request_id=job.machine.request_id,
+                state=job.machine.state.value,
+                elapsed_ms=round(1000 * (now_s - job.machine.arrived_s), 1),
+                prompt_tokens=job.prompt_tokens,
+                prefilled_tokens=min(job.stored, job.prompt_tokens),
+                completion_tokens=job.output_tokens,
+                max_tokens_granted=job.max_tokens,
+            )
+            for job in jobs
+        ],
+    )

@@ -1,0 +1,53 @@
+"""Every legal move of a request, as data.
+
+A request that holds memory has one way out, whatever the reason: through REPARK. A launched step may still be writing
+to its pages, so they are kept until that step has landed. The event that led into REPARK then fires a second time, and
+decides where the request goes from there.
+"""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+
+class State(StrEnum):
+    IDLE = "IDLE"  # Tokenised and queued. Holds no device memory.
+    PARKED = "PARKED"  # Admitted. Room is being made for its first phase.
+    COMPRESSING = "COMPRESSING"  # A small drafter picks the parts of the prompt that matter.
+    PREFILL = "PREFILL"  # The target reads the prompt, chunk by chunk.
+    DECODING = "DECODING"  # Tokens stream.
+    REPARK = "REPARK"  # Work in flight lands, and leases return.
+    DONE = "DONE"
+    REJECTED = "REJECTED"
+    CANCELLED = "CANCELLED"
+    FAILED = "FAILED"
+
+
+class Event(StrEnum):
+    ADMITTED = "admitted"
+    DRAFTER_READY = "drafter_ready"
+    TARGET_READY = "target_ready"
+    PROMPT_READ = "prompt_read"
+    FINISHED = "finished"
+    PREEMPTED = "preempted"
+    REFUSED = "refused"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+
+
+_ENDINGS = {Event.REFUSED: State.REJECTED, Event.CANCELLED: State.CANCELLED, Event.FAILED: State.FAILED}
+_LEAVE = {Event.CANCELLED: State.REPARK, Event.FAILED: State.REPARK}
+_LEAVE_OR_YIELD = {Event.PREEMPTED: State.REPARK, **_LEAVE}
+
+TRANSITIONS: Mapping[State, Mapping[Event, State]] = {
+    State.IDLE: {Event.ADMITTED: State.PARKED, **_ENDINGS},
+    State.PARKED: {
+        Event.DRAFTER_READY: State.COMPRESSING,
+        Event.TARGET_READY: State.PREFILL,
+        Event.REFUSED: State.REPARK,  # Nothing has been sent yet, so a refusal is still possible.
+        **_LEAVE_OR_YIELD,
+    },
+    State.COMPRESSING: {Event.TARGET_READY: State.PREFILL, **_LEAVE_OR_YIELD},
+    State.PREFILL: {Event.PROMPT_READ: State.DECODING, **_LEAVE_OR_YIELD},
+    State.DECODING: {Event.FINISHED: State.REPARK, **_LEAVE_OR_YIELD},
+    State.REPARK: {Event.FINISHED: State.DONE, Event.PREEMPTED: State.IDLE, **_ENDINGS},
+}
