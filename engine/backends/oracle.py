@@ -159,8 +159,7 @@ class _Step:
     def scratch(self, rows: Rows) -> Array:
         count = len(self.batch.rows if rows.extent is Extent.ROWS else self.batch.draws)
         raw = _view(self.bindings.scratch, self.program.offsets[rows], count * rows.row_bytes)
-        dtypes: dict[Format, Any] = {Format.F32: np.float32, Format.I32: np.int32, Format.BLOCKS: ACTIVATION_BLOCK}
-        return raw.view(dtypes[rows.format]).reshape(count, -1)
+        return raw.reshape(count, -1).view(rows.format.value)
 
     def values(self, rows: Rows) -> Array:
         held = self.scratch(rows)

@@ -95,9 +95,9 @@ class Extent(Enum):
 
 
 class Format(Enum):
-    F32 = auto()
-    I32 = auto()
-    BLOCKS = auto()  # ACTIVATION_BLOCK
+    F32 = np.dtype("f4")
+    I32 = np.dtype("i4")
+    BLOCKS = ACTIVATION_BLOCK
 
 
 @dataclass(frozen=True, eq=False)

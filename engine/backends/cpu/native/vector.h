@@ -7,6 +7,8 @@
 
 #include "program.h"
 
+enum { LANE_BITS = __builtin_ctz(LANES) };
+
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
@@ -72,12 +74,12 @@ INLINE Floats exchange(Floats x, int distance) {
 }
 
 INLINE float sum_of_lanes(Floats x) {
-    UNROLL for (int bit = 0; 1 << bit < LANES; bit++) x += exchange(x, 1 << bit);
+    UNROLL for (int bit = 0; bit < LANE_BITS; bit++) x += exchange(x, 1 << bit);
     return x[0];
 }
 
 INLINE float largest_lane(Floats x) {
-    UNROLL for (int bit = 0; 1 << bit < LANES; bit++) x = larger(x, exchange(x, 1 << bit));
+    UNROLL for (int bit = 0; bit < LANE_BITS; bit++) x = larger(x, exchange(x, 1 << bit));
     return x[0];
 }
 

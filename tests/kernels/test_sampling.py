@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+from engine.programs.batch import Adjustment, Draw
+from engine.programs.builder import Builder
+from engine.programs.operands import Extent, Rows
+from tests.support.workbench import Weights, beside_oracle, chain, run_on
+
+
+def sampling(logits, draws, adjustments=(), seeds=None, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """One draw at each position, as the arguments of `run_on`."""
+    logits = np.broadcast_to(np.asarray(logits, np.float32), (draws, np.shape(logits)[-1]))
+    rows, step, batch = Rows(Extent.OUTPUTS, logits.shape[1]), Builder(), chain([0] * draws)
+    step.sample(rows)
+    batch.adjustments = [Adjustment(0, 1, 1e9), *adjustments]  # The first belongs to no draw.
+    batch.draws = [
+        Draw(2**64 - 5 if seeds is None else seeds[row], row, temperature, top_k, top_p, min_p, 1, len(adjustments))
+        for row in range(draws)
+    ]
+    return None, step.ops, {rows: logits}, batch
+
+
+@pytest.mark.parametrize("size", [1, 17, 1003])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0},
+        {"temperature": 1e-30},
+        {"temperature": 1.7},
+        {"top_k": 5},
+        {"top_k": 10**6},
+        {"top_p": 0.6},
+        {"top_p": 0},
+        {"min_p": 0.1},
+        {"min_p": 1},
+        {"temperature": 0.7, "top_k": 12, "top_p": 0.9, "min_p": 0.02},
+    ],
+    ids=str,
+)
+def test_picks_are_the_oracles(device, size, settings):
+    adjustments = [Adjustment(token, 1.3, -0.5) for token in range(0, size, 3)]
+    case = sampling(2 * Weights().normal(60, size), 60, adjustments, **settings)
+    np.testing.assert_array_equal(*beside_oracle(device, *case))
+
+
+@pytest.mark.parametrize(
+    ("settings", "odds"),
+    [
+        ({}, [1, 8, 2, 4, 1]),
+        ({"temperature": 0.5}, [1, 64, 4, 16, 1]),
+        ({"top_k": 2}, [0, 8, 0, 4, 0]),
+        ({"top_p": 0.8}, [0, 8, 2, 4, 0]),
+        ({"min_p": 0.3}, [0, 8, 0, 4, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0, 0]),
+        ({"adjustments": [Adjustment(1, 3, 0), Adjustment(4, 1, -np.inf)]}, [1, 2, 2, 4, 0]),
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution(device, settings, odds):
+    draws = 4000
+    picks = run_on(device, *sampling(np.log([1, 8, 2, 4, 1]), draws, **settings))
+    shares = np.array(odds) / sum(odds)
+    spread = np.sqrt(draws * shares * (1 - shares))
+    assert (np.abs(np.bincount(picks.ravel(), minlength=5) - draws * shares) <= 4 * spread).all()
+
+
+def test_a_draw_depends_on_both_seed_and_position(device):
+    first, again, other = (run_on(device, *sampling(np.zeros(1000), 50, seeds=[seed] * 50)) for seed in (1, 1, 2))
+    assert (first == again).all()
+    assert (first == other).sum() <= 1
+    assert len(set(first.ravel())) >= 45
+
+
+def test_the_first_of_equals_is_the_greedy_pick(device):
+    assert run_on(device, *sampling([0, 3, 1] * 11, 1, temperature=0)).item() == 1
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary(device, value, temperature):
+    case = sampling([[value] * 21, [0, value, 1] * 7], 2, temperature=temperature, top_k=3, top_p=0.5)
+    assert all(0 <= pick < 21 for pick in run_on(device, *case).ravel())

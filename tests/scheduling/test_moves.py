@@ -1,0 +1,132 @@
+"""Each move that the scheduler makes, in the smallest scene that calls for it."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine import EngineSettings, MemoryLimit, Trouble, plan
+from engine.memory.budget import open_ledger
+from engine.programs.program import Shape
+from engine.units import MIB
+from statemachine import State
+from tests.support.simulation import Simulation
+
+
+def scene(model, memory_mib=64, **options):
+    configuration = EngineSettings(model=str(model.file.path), memory=(MemoryLimit(memory_mib * MIB),), **options)
+    return Simulation(model, configuration, open_ledger(configuration))
+
+
+def path(client):
+    return " ".join(client.jobs[0].machine.path)
+
+
+def events(simulation, name):
+    return [fields for event, fields in simulation.trace if event == name]
+
+
+def test_a_newcomer_is_held_rather_than_slow_down_a_running_request(model):
+    simulation = scene(model, memory_mib=12)
+    first, second = (simulation.submit(600, 20, stops=False) for _ in range(2))
+    assert simulation.parts.pool.shortfall(pages=20, shape=Shape(32, 1)) is None, "both would fit, at a crawl"
+    while not first.jobs[0].output_tokens:
+        simulation.turn()
+        assert second.jobs[0].machine.state is State.IDLE
+    simulation.finish()
+    assert path(first) == path(second) == "IDLE PARKED PREFILL DECODING REPARK DONE"
+
+
+def test_the_chunk_shrinks_to_fit_and_the_trace_says_so_once(model):
+    simulation = scene(model, memory_mib=12)
+    simulation.submit(900, 1)  # 8 MiB of pages. A row takes 13 KiB of scratch, so 256 fit in the rest and 512 do not.
+    simulation.finish()
+    assert [(clamp["requested"], clamp["granted"]) for clamp in events(simulation, "clamp")] == [(512, 256)]
+
+
+def test_the_youngest_is_preempted_and_is_then_exempt_from_the_queues_limits(model):
+    simulation = scene(model, memory_mib=8, queue_timeout=0.5, max_queue=0)
+    older, younger = (simulation.submit(100, 500, stops=False) for _ in range(2))
+    simulation.finish()
+    assert path(older) == "IDLE PARKED PREFILL DECODING REPARK DONE"
+    assert path(younger) == "IDLE PARKED PREFILL DECODING REPARK IDLE PARKED PREFILL DECODING REPARK DONE"
+    assert younger.jobs[0].machine.seconds_in[State.IDLE] > 0.5
+    assert younger.jobs[0].output_tokens == 500
+
+
+def test_a_short_chat_does_not_wait_for_a_long_prompt(model):
+    simulation = scene(model)
+    long, _ = simulation.submit(2000, 1), simulation.turn()
+    short = simulation.submit(20, 10, stops=False)
+    for _ in range(10):
+        simulation.turn()
+    assert short.endings
+    assert 512 < long.jobs[0].stored < 2000
+
+
+def test_the_queue_is_bounded_and_its_refusal_says_when_to_return(model):
+    simulation = scene(model, max_running=1, max_queue=4)
+    clients = [simulation.submit(10, 5) for _ in range(50)]
+    simulation.finish()
+    assert all(path(client).endswith("DONE") for client in clients[:5])
+    for client in clients[5:]:
+        error = client.jobs[0].exit.error
+        assert (path(client), error.trouble, error.retry_after_s) == ("IDLE REJECTED", Trouble.BUSY, 1)
+
+
+def test_a_request_that_waits_too_long_is_refused(model):
+    simulation = scene(model, max_running=1, queue_timeout=1.0)
+    simulation.submit(10, 200, stops=False)
+    late = simulation.submit(10, 5)
+    simulation.finish()
+    assert late.jobs[0].exit.cause == "queue_timeout"
+    assert 1.0 < late.jobs[0].machine.seconds_in[State.IDLE] < 1.1
+
+
+def test_memory_taken_by_another_program_is_a_refusal_and_then_a_normal_answer(model):
+    simulation = scene(model)
+    simulation.device.taken_by_others_bytes = 60 * MIB
+    refused, _ = simulation.submit(1000, 5), simulation.turn()
+    assert path(refused) == "IDLE PARKED REPARK REJECTED"
+    assert refused.jobs[0].exit.error.trouble is Trouble.MEMORY_TAKEN
+    served = simulation.submit(1000, 5)
+    simulation.finish()
+    assert path(served).endswith("DONE")
+
+
+def test_weights_that_cannot_all_be_held_are_not_held_at_all(model):
+    simulation = scene(model)
+    pool, device = simulation.parts.pool, simulation.device
+    pool.release_weights()
+    device.taken_by_others_bytes = device.budget_bytes - pool.weight_bytes + 1
+    with pytest.raises(MemoryError):
+        simulation.runner.load()
+    assert simulation.ledger.leased_bytes == device.held_bytes == 0
+
+
+def test_the_remedy_in_a_refusal_is_enough_and_no_more(model):
+    refusal = scene(model, memory_mib=8).submit(1500, None).jobs[0].exit.error
+    needed_mib = int(str(refusal).rsplit("raise --memory to ", 1)[1].removesuffix("MiB"))
+    assert scene(model, needed_mib).submit(1500, None).jobs[0].exit is None
+    assert scene(model, needed_mib - 1).submit(1500, None).jobs[0].exit.error.trouble is Trouble.NEVER_FITS
+
+
+def test_with_max_ctx_fit_a_long_prompt_is_too_long_rather_than_too_large(model):
+    simulation = scene(model, memory_mib=8, max_ctx="fit")
+    limit = simulation.parts.arrival.max_ctx
+    assert simulation.submit(limit, None).jobs[0].exit is None
+    assert simulation.submit(limit + 1, None).jobs[0].exit.error.trouble is Trouble.CONTEXT_EXCEEDED
+    simulation.finish()
+
+
+@settings(max_examples=60)
+@given(st.integers(4, 30), st.integers(1, 2100), st.integers(1, 400), st.sampled_from([5, 64, 200, 512]))
+def test_the_plan_is_what_happens(model, memory_mib, prompt_tokens, max_tokens, ubatch_size):
+    simulation = scene(model, memory_mib, ubatch_size=ubatch_size)
+    [job] = simulation.submit(prompt_tokens, max_tokens, stops=False).jobs
+    simulation.finish()
+    planned = plan(simulation.settings, prompt_tokens, max_tokens)
+    assert planned.fits == (job.machine.state is State.DONE)
+    if planned.fits:
+        assert (planned.peak_bytes, planned.max_tokens_granted) == (simulation.ledger.peak_bytes, job.output_tokens)
+    elif job.exit.error.trouble is Trouble.NEVER_FITS:
+        assert planned.peak_bytes == job.exit.error.details["needed_bytes"] > planned.budget_bytes

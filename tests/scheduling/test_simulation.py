@@ -1,0 +1,63 @@
+"""`SEEDS=17:18` replays one run, and `make simulate` runs many more."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from engine.errors import Trouble
+from engine.memory.pages import PagePool
+from engine.scheduling import scheduler, sharing
+from statemachine import State
+from tests.support.simulation import FakeBuffer, Simulation
+
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:60").split(":")))
+REQUESTS = 30
+
+
+@pytest.mark.timeout(0)
+def test_the_promises_hold_after_every_step(model):
+    seen = Counter()
+    for seed in SEEDS:
+        try:
+            simulation = Simulation.of_seed(model, seed).run(REQUESTS)
+        except Exception as error:
+            error.add_note(f"Replay with SEEDS={seed}:{seed + 1}")
+            raise
+        seen += simulation.seen + Counter(compaction=simulation.device.copies)
+    print(dict(seen))
+    if len(SEEDS) >= 60:
+        departures = [f"left in {state}" for state in (State.IDLE, State.PARKED, State.PREFILL, State.DECODING)]
+        hard_cases = {"clamp", "preempt", "compaction", State.DONE, *departures, *Trouble}
+        assert not hard_cases - set(seen), "the simulation does not reach these"
+
+
+def test_a_run_replays_from_its_seed(model):
+    first, again, other = (Simulation.of_seed(model, seed).run(10).trace for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def newest_prompt_only(jobs, chunk_tokens, share=sharing.share):
+    streams = [job for job in jobs if job.machine.state is State.DECODING]
+    return share(streams + [job for job in jobs if job not in streams][-1:], chunk_tokens)
+
+
+def any_step_will_do(self):
+    return sharing.share(self.running, 32)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "complaint"),
+    [
+        (PagePool, "release", lambda self, pages: None, "pages leaked"),
+        (FakeBuffer, "copy_from", lambda *arguments: None, "the answer changed"),
+        (scheduler.Scheduler, "_largest_step", any_step_will_do, "was not admitted"),
+        (scheduler, "share", newest_prompt_only, "the oldest request does not advance"),
+    ],
+    ids=["leaked pages", "lost copy", "skipped admission", "starvation"],
+)
+def test_a_planted_bug_is_caught(model, monkeypatch, owner, name, fault, complaint):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(60):
+            Simulation.of_seed(model, seed).run(REQUESTS)

@@ -1,0 +1,275 @@
+"""The real scheduler, ledger, page pool, runner and state machine, on a fake clock and a fake device.
+
+A run is a function of its seed. The fake device keeps a digest of each token in the KV slot that a real one would
+write, and picks tokens from what it reads back through the pages. So a wrong page, a lost copy or a skipped row
+changes the answer, and promise 2 is checked by equality with an answer worked out without any pages.
+"""
+
+import random
+from collections import Counter
+
+import numpy as np
+
+from engine.assembly import Assembly
+from engine.errors import Trouble
+from engine.memory.ledger import Item, Ledger
+from engine.programs.operands import PAGE_TOKENS
+from engine.request import Sampling
+from engine.runner import Runner
+from engine.scheduling.arrival import ASSURED_OUTPUT_TOKENS
+from engine.scheduling.job import Exit, Job
+from engine.settings import EngineSettings
+from engine.units import MIB
+from statemachine import Event, Machine, State
+
+VOCABULARY, END_TOKEN = 400, 0
+
+
+def next_token(digests_at_page_ends, seed):
+    return hash((*digests_at_page_ends, seed)) % VOCABULARY
+
+
+def undisturbed_answer(prompt, seed, limit):
+    tokens, digest, page_ends = list(prompt), 0, {}
+    for position in range(len(prompt) + limit - 1):
+        digest = page_ends[position // PAGE_TOKENS] = hash((digest, tokens[position]))
+        if position == len(tokens) - 1:
+            tokens.append(next_token(page_ends.values(), seed))
+            if tokens[-1] == END_TOKEN:
+                break
+    return tokens[len(prompt) :]
+
+
+class FakeBuffer:
+    def __init__(self, device, nbytes):
+        self.device, self.nbytes, self.contents = device, nbytes, {}
+
+    def read(self, offset, nbytes):
+        return self.contents[offset].view(np.uint8)[:nbytes]
+
+    def copy_from(self, offset, source, source_offset, nbytes):
+        assert not self.device.busy, "a page moved under a running step"
+        self.device.copies += 1
+        self.contents[offset] = dict(source.contents.get(source_offset, {}))
+
+    def free(self):
+        assert not self.device.busy, "memory was freed under a running step"
+        self.device.held_bytes -= self.nbytes
+        self.contents = None
+
+
+class FakeDevice:
+    def __init__(self, model, budget_bytes):
+        self.model, self.budget_bytes = model, budget_bytes
+        self.held_bytes = self.taken_by_others_bytes = self.copies = 0
+        self.busy = False
+
+    def allocate(self, lease):
+        assert self.held_bytes + lease.nbytes <= self.budget_bytes, "the device holds more than the budget"
+        if self.held_bytes + lease.nbytes > self.budget_bytes - self.taken_by_others_bytes:
+            raise MemoryError("taken")
+        self.held_bytes += lease.nbytes
+        return FakeBuffer(self, lease.nbytes)
+
+    def upload(self, weight, slices, buffer):
+        assert weight.offset + weight.nbytes <= buffer.nbytes
+
+    def run(self, program, bindings, batch):
+        assert program.scratch_bytes <= bindings.scratch.nbytes
+        assert len(batch.rows) <= program.shape.rows and len(batch.draws) <= program.shape.outputs
+
+        def page_of(row, slot):
+            page = batch.pages[row.first_page + slot // PAGE_TOKENS]
+            return page.slab.lease.buffer.contents.setdefault(page.offset, {})
+
+        def digest(row, slot):
+            return page_of(row, slot).get(slot % PAGE_TOKENS) if slot >= 0 else 0
+
+        for row in batch.rows:
+            page_of(row, row.slot)[row.slot % PAGE_TOKENS] = hash((digest(row, row.position - 1), row.token))
+        picks = []
+        for draw in batch.draws:
+            row = batch.rows[draw.row]
+            page_ends = [*range(PAGE_TOKENS - 1, row.slot, PAGE_TOKENS), row.slot]
+            picks.append(next_token([digest(row, slot) for slot in page_ends], draw.seed))
+        if picks:
+            bindings.scratch.contents[program.offsets[self.model.picks]] = np.array(picks, np.int32)
+
+
+class Client:
+    """One request, checking all that it is told."""
+
+    def __init__(self, simulation, name, prompt, max_tokens, choices=1, stops=True):
+        self.simulation, self.prompt, self.max_tokens, self.stops = simulation, prompt, max_tokens, stops
+        self.promised, self.endings = False, Counter()
+        self.arrived_s = simulation.now_s
+        self.jobs = [
+            Job(
+                owner=self,
+                machine=Machine(f"{name}/{seed}", simulation.now_s),
+                tokens=list(prompt),
+                max_tokens=max_tokens,
+                sampling=Sampling(),
+                seed=seed,
+            )
+            for seed in range(choices)
+        ]
+
+    def started(self):
+        assert self.simulation.ledger.all_backed, "an answer was promised before its memory was held"
+        self.promised = True
+
+    def picked(self, job, pick):
+        return self.stops and pick.token == END_TOKEN
+
+    def ended(self, job):
+        self.endings[job] += 1
+        assert self.endings[job] == 1 and job.machine.ended and not job.pages
+        state, trouble = job.machine.state, job.exit.error and job.exit.error.trouble
+        self.simulation.seen[trouble or state] += 1
+        if state is State.REJECTED:
+            assert not self.promised, "a request was refused after its first byte"
+        if state is State.FAILED:
+            assert trouble in self.simulation.excuses, "a request was ended by a neighbour"
+        if self.stops and job.output_tokens:
+            expected = undisturbed_answer(self.prompt, job.seed, job.max_tokens)
+            if state is not State.DONE:
+                del expected[job.output_tokens :]
+            assert job.tokens[len(self.prompt) :] == expected, "the answer changed"
+
+
+class Simulation:
+    def __init__(self, model, settings, ledger, seed=0):
+        self.random = random.Random(seed)
+        self.settings, self.ledger = settings, ledger
+        self.now_s = 0.0
+        self.seen = Counter()  # What happened, so that a test can tell that the hard cases were reached.
+        self.excuses = set()  # Troubles from outside that have occurred, and so may end a stream.
+        self.trace, self.clients = [], []
+        self.parts = Assembly(model, ledger, settings, self._log, lambda: self.now_s)
+        self.scheduler = self.parts.scheduler
+        self.device = FakeDevice(model, ledger.budget_bytes)
+        self.runner = Runner(model, self.parts.pool, self.device)
+        self.runner.load()
+
+    @classmethod
+    def of_seed(cls, model, seed):
+        choose = random.Random(seed).choice
+        settings = EngineSettings(
+            model="",
+            max_ctx=choose([None, "fit", 700]),
+            ubatch_size=choose([7, 32, 100, 512, 512]),
+            max_running=choose([1, 3, 8, 16]),
+            max_queue=choose([0, 4, 64]),
+            queue_timeout=choose([2.0, 240.0]),
+        )
+        ledger = Ledger("fake", 0, choose([4096, 2 * MIB]))
+        weight_bytes = sum(ledger.charge(group.nbytes) for group in model.weight_groups)
+        ledger.budget_bytes = weight_bytes + choose([7, 9, 12, 20, 40]) * MIB
+        return cls(model, settings, ledger, seed)
+
+    def run(self, requests):
+        """Random arrivals and mishaps, then quiet until every request has ended."""
+        while len(self.clients) < requests:
+            self.turn(self._disturb)
+        if self.random.random() < 0.2:
+            self.excuses.add(Trouble.SHUTDOWN)
+            self.turn(lambda: self.scheduler.close(cut_short=self.random.random() < 0.5))
+        self.finish()
+        return self
+
+    def finish(self):
+        self.device.taken_by_others_bytes = 0
+        while self.turn():
+            pass
+        assert all(client.endings[job] == 1 for client in self.clients for job in client.jobs), "a request never ended"
+        assert self.ledger.leased_bytes == self.device.held_bytes == self.parts.pool.weight_bytes, "memory leaked"
+
+    def submit(self, prompt_tokens, max_tokens, **options):
+        prompt = [self.random.randrange(VOCABULARY) for _ in range(prompt_tokens)]
+        client = Client(self, len(self.clients), prompt, max_tokens, **options)
+        self.clients.append(client)
+        self.scheduler.submit(client.jobs)
+        self._check_arrival(client)
+        return client
+
+    def turn(self, disturb=lambda: None):
+        """One turn of the loop, with `disturb` wherever the real loop lets other tasks in. False if it was idle."""
+        disturb()
+        step = self.scheduler.plan()
+        if step is None:
+            assert not self.scheduler.waiting, "requests wait while nothing runs"
+            self.now_s += 0.1
+            return False
+        assert self.scheduler.running[0] in step.rows, "the oldest request does not advance"
+        streams = [job for job in self.scheduler.running if job.machine.state is State.DECODING]
+        assert all(job in step.rows for job in streams), "a stream was stalled"
+        self._check()
+
+        self.device.busy = True
+        try:
+            disturb()
+            self.runner.back()
+            self.scheduler.held()
+            disturb()
+            picks = self.runner.run(step)
+        except MemoryError as error:
+            self.device.busy = False
+            self.scheduler.starve(str(error))
+        else:
+            self.device.busy = False
+            self.now_s += 0.01 + 0.001 * sum(step.rows.values())
+            if disturb == self._disturb and self.random.random() < 0.002:
+                self.excuses.add(Trouble.FAULT)
+                self.scheduler.fault()
+            else:
+                self.scheduler.land(picks)
+        for client in {job.owner: None for job in self.scheduler.waiting}:
+            if self.now_s - client.arrived_s > self.settings.queue_timeout:
+                self.scheduler.time_out(client.jobs)
+        self._check()
+        return True
+
+    def _disturb(self):
+        roll, choose = self.random.random(), self.random.choice
+        if roll < 0.012:
+            for _ in range(choose([1, 1, 1, 6])):
+                longest = choose([5, 70, 70, 300, 900, 3000])
+                max_tokens = choose([1, 20, 150, 32_000, None])
+                self.submit(self.random.randint(1, longest), max_tokens, choices=choose([1, 1, 1, 3]))
+        elif roll < 0.015 and (jobs := [*self.scheduler.running, *self.scheduler.waiting]):
+            for job in choose(jobs).owner.jobs:
+                self.seen[f"left in {job.machine.state}"] += 1
+                self.scheduler.dismiss(job, Exit(Event.CANCELLED, "client_left"))
+        elif roll < 0.016:
+            self.excuses.add(Trouble.MEMORY_TAKEN)
+            self.device.taken_by_others_bytes = choose([0, 0, 3, 6]) * MIB
+
+    def _check_arrival(self, client):
+        """The decision must be that of a request alone: pinned here by what would and would not fit."""
+        job, arrival, prompt_tokens = client.jobs[0], self.parts.arrival, len(client.prompt)
+        trouble = job.exit and job.exit.error.trouble
+        assert (trouble is Trouble.CONTEXT_EXCEEDED) == (prompt_tokens > arrival.max_ctx)
+        too_long = prompt_tokens > arrival.max_prompt_tokens(client.max_tokens)
+        assert (trouble in (Trouble.CONTEXT_EXCEEDED, Trouble.NEVER_FITS)) == too_long
+        if not too_long:
+            wanted = min(client.max_tokens or arrival.max_ctx, max(arrival.max_ctx - prompt_tokens, 1))
+            assert min(wanted, ASSURED_OUTPUT_TOKENS) <= job.max_tokens <= wanted
+            assert job.max_tokens == wanted or arrival.shortfall(prompt_tokens, job.max_tokens + 1)
+
+    def _check(self):
+        ledger, running, waiting = self.ledger, self.scheduler.running, self.scheduler.waiting
+        assert self.device.held_bytes <= ledger.leased_bytes <= ledger.peak_bytes <= ledger.budget_bytes
+        places = [(page.slab, page.offset) for job in running for page in job.pages]
+        assert len(set(places)) == len(places), "two jobs share a page"
+        assert ledger.items[Item.KV] == self.parts.pool.pages.bytes_for(len(places)), "pages leaked"
+        assert len(running) <= self.settings.max_running
+        assert all(job.machine.state is State.IDLE and not job.pages for job in waiting)
+        queued = {job.owner for job in waiting if not job.owner.promised}
+        assert len(queued) <= self.settings.max_queue + self.settings.max_running, "the queue is not bounded"
+        ages = [tuple(map(int, job.machine.request_id.split("/"))) for job in (*running, *waiting)]
+        assert ages == sorted(ages), "a request was overtaken"
+
+    def _log(self, event, **fields):
+        self.seen[event] += 1
+        self.trace.append((event, fields))

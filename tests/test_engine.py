@@ -1,0 +1,143 @@
+"""The engine on a real event loop and the real kernels, without HTTP."""
+
+import math
+
+import anyio
+import numpy as np
+import pytest
+from structlog.testing import capture_logs
+
+from engine import Delta, Engine, EngineSettings, MemoryLimit, Request, Sampling, StartupError, Trouble, Unserved, plan
+from engine.backends.cpu.device import CpuDevice
+from engine.units import MIB
+from tests.support.models import VOCAB_SIZE, write_llama
+from tests.support.reader import logits_of
+
+pytestmark = pytest.mark.anyio
+
+GREEDY = Sampling(temperature=0)
+SEEDED = Sampling(temperature=1.1, top_k=200, top_p=0.98, frequency_penalty=0.3, repeat_penalty=1.1, seed=7)
+TOPICS = ["rivers", "the moon", "bread", "chess", "a lighthouse", "winter", "bees", "trains"]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+async def answer(engine, prompt, max_tokens, sampling=GREEDY, top_logprobs=0):
+    """The tokens with their log-probabilities, which show a difference in the last bit, and the report."""
+    options = {"max_tokens": max_tokens, "sampling": sampling, "top_logprobs": top_logprobs, "ignore_eos": True}
+    async with engine.generate(Request(id="test", prompts=[prompt], **options)) as reply:
+        tokens = [logprob async for event in reply if isinstance(event, Delta) for logprob in event.logprobs]
+        return tokens, reply.report()
+
+
+async def all_at_once(engine, cases):
+    results = [None] * len(cases)
+
+    async def ask(index):
+        results[index] = await answer(engine, *cases[index])
+
+    async with anyio.create_task_group() as tasks:
+        for index in range(len(cases)):
+            tasks.start_soon(ask, index)
+    return results
+
+
+async def test_tokens_are_equal_alone_among_seven_others_in_any_chunks_and_preempted(smollm_135m):
+    def load(**options):
+        return Engine.load(EngineSettings(model=str(smollm_135m), **options)).running()
+
+    async with load() as engine:
+        messages = [f"Write about {topic}. " + "Take your time. " * 2 * index for index, topic in enumerate(TOPICS)]
+        prompts = [engine.template.encode([{"role": "user", "content": message}]) for message in messages]
+        cases = [(prompt, 170, SEEDED if index % 2 else GREEDY) for index, prompt in enumerate(prompts)]
+        alone = [(await answer(engine, *case))[0] for case in cases]
+        assert [tokens for tokens, _ in await all_at_once(engine, cases)] == alone
+        assert len({tuple(logprob.token for logprob in tokens) for tokens in alone}) == len(cases)
+
+    for chunk in (1, 13, 64):
+        async with load(ubatch_size=chunk, threads=1 + chunk % 3) as engine:
+            short = [(prompt, 20, sampling) for prompt, _, sampling in cases]
+            assert [tokens for tokens, _ in await all_at_once(engine, short)] == [tokens[:20] for tokens in alone]
+
+    async with load(memory=(MemoryLimit(156 * MIB),)) as engine:
+        squeezed = await all_at_once(engine, cases)
+        assert [tokens for tokens, _ in squeezed] == alone
+        preempted = [index for index, (_, report) in enumerate(squeezed) if report.states.count("PREFILL") > 1]
+        assert {index % 2 for index in preempted} == {0, 1}, "both a greedy and a seeded request must be preempted"
+        [memory] = engine.status().memory
+        assert memory.peak_bytes <= 156 * MIB
+        assert memory.items.keys() == {"target"}
+
+
+async def test_penalties_bias_and_logprobs_follow_their_definitions(tiny_model):
+    prompt = list(range(40, 110))
+    sampling = Sampling(
+        temperature=0, presence_penalty=-0.9, frequency_penalty=0.25, repeat_penalty=1.3, logit_bias={45: 2.0, 200: 1.5}
+    )
+    async with Engine.load(EngineSettings(model=str(tiny_model))).running() as engine:
+        picked, _ = await answer(engine, prompt, 90, sampling, top_logprobs=3)
+    tokens = prompt + [logprob.token for logprob in picked]
+    all_logits = logits_of(tiny_model, CpuDevice(), tokens)
+    for at, logprob in enumerate(picked, len(prompt)):
+        raw = all_logits[at - 1].astype(float)
+        logits, recent = raw.copy(), tokens[at - 64 : at]
+        logits[recent] = np.where(raw[recent] > 0, raw[recent] / 1.3, raw[recent] * 1.3)
+        counts = np.bincount(tokens[len(prompt) : at], minlength=VOCAB_SIZE)
+        logits += 0.9 * (counts > 0) - 0.25 * counts
+        logits[[45, 200]] += [2.0, 1.5]
+        assert logprob.token == logits.argmax()
+        assert logprob.logprob == pytest.approx(raw[logprob.token] - math.log(np.exp(raw).sum()), abs=1e-5)
+        assert [top.token for top in logprob.top] == np.argsort(-raw)[:3].tolist()
+    assert len(set(tokens[len(prompt) :])) < 80, "the penalties need repeats to act on"
+
+
+@pytest.mark.parametrize(
+    ("method", "failure", "trouble"),
+    [("run", RuntimeError("broken"), Trouble.FAULT), ("allocate", MemoryError("none"), Trouble.MEMORY_TAKEN)],
+)
+async def test_a_failure_of_the_device_ends_one_request_and_the_next_is_served(
+    tiny_model, monkeypatch, method, failure, trouble
+):
+    def fail(*arguments):
+        raise failure
+
+    async with Engine.load(EngineSettings(model=str(tiny_model))).running() as engine:
+        before, _ = await answer(engine, [1, 2, 3], 5)
+        with monkeypatch.context() as patch, pytest.raises(Unserved) as caught:
+            patch.setattr(CpuDevice, method, fail)
+            await answer(engine, [1, 2, 3], 5)
+        assert caught.value.trouble is trouble
+        assert engine.status().memory[0].items.keys() == {"target"}
+        assert (await answer(engine, [1, 2, 3], 5))[0] == before
+
+
+async def test_leaving_the_engine_ends_open_requests_and_returns_every_byte(tiny_model):
+    engine = Engine.load(EngineSettings(model=str(tiny_model)))
+    request = engine.generate(Request(id="open", prompts=[[1]], ignore_eos=True))
+    with capture_logs() as trace:
+        async with engine.running():
+            reply = await request.__aenter__()
+    with pytest.raises(Unserved, match="shutting down"):
+        async for _ in reply:
+            pass
+    assert [event["to_state"] for event in trace if event["event"] == "transition"][-2:] == ["REPARK", "FAILED"]
+    assert engine.status().memory[0].leased_bytes == 0
+
+
+def test_start_up_fails_only_when_not_even_a_short_request_fits(tiny_model):
+    def settings(nbytes):
+        return EngineSettings(model=str(tiny_model), memory=(MemoryLimit(nbytes),))
+
+    least_bytes = plan(settings(1), 1, 1).peak_bytes
+    assert Engine.load(settings(least_bytes)).max_prompt_tokens > 0
+    with pytest.raises(StartupError, match=r"even a short request needs .* raise --memory to 3MiB"):
+        Engine.load(settings(least_bytes - 1))
+
+
+def test_a_vocabulary_that_is_not_the_embeddings_is_refused(tmp_path):
+    path = write_llama(tmp_path / "odd.gguf", tied=True, tensors={"token_embd.weight": np.ones((100, 64))})
+    with pytest.raises(StartupError, match="272 tokens, but embeddings for 100"):
+        Engine.load(EngineSettings(model=str(path)))
