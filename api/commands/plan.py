@@ -63,8 +63,8 @@ def _show(result: Plan) -> None:
         print(
             f"Fits: a prompt of {result.prompt_tokens:,} tokens, read {result.chunk_tokens:,} at a time, and "
             f"{result.max_tokens_granted:,} of output peak at {format_bytes(result.peak_bytes)} "
-            f"of {format_bytes(result.budget_bytes)}."
+            f"of {format_bytes(result.budget_bytes)}.\n"
+            f"The longest prompt that fits is {result.max_prompt_tokens:,} tokens."
         )
     else:
         print(f"Does not fit: {result.refusal}")
-    print(f"The longest prompt that fits is {result.max_prompt_tokens:,} tokens.")

@@ -74,8 +74,8 @@ FLAGS = (
     Flag("--max-queue", "N", values.count(0), "The most requests that may wait", "256"),
     Flag("--queue-timeout", "TIME", values.seconds(0.01), "How long a request may wait before it is refused", "240"),
     Flag("--drain-timeout", "TIME", values.seconds(), "How long running answers get after SIGTERM or Ctrl-C", "5"),
-    Flag("--send-timeout", "TIME", values.seconds(0.01), "How long a client may stop reading before it is dropped",
-         "60"),
+    Flag("--send-timeout", "TIME", values.seconds(0.01),
+         "How long a client may take to send a body, or go without reading", "60"),
     Flag("--heartbeat-interval", "TIME", values.seconds(0.01), "The longest silence on an open stream", "2"),
 
     Flag("--device", "DEVICE", values.device, "`auto`, `cpu`, `cuda` or `cuda:N`", "auto"),

@@ -12,6 +12,8 @@ from api.dialects.openai_reply import Json, OpenAIWriter, error_body, finite
 from api.dialects.openai_request import OpenAIBody, TopLogprobs, lacking
 from engine import BadRequest, Delta, Logprob
 
+MAX_MESSAGES = 10_000
+
 
 class Part(Struct):
     type: str | None = None
@@ -26,7 +28,7 @@ class Message(Struct):
 
 
 class ChatBody(OpenAIBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     tools: object = None

@@ -3,7 +3,9 @@
 from msgspec import Struct
 
 from api.dialects.bodies import check_token_ids, decode
-from engine import Engine
+from engine import BadRequest, Engine
+
+MAX_PIECES = 2**19
 
 
 class TokenizeBody(Struct):
@@ -24,6 +26,8 @@ def tokenize(data: bytes, engine: Engine) -> object:
     )
     if not body.with_pieces:
         return {"tokens": tokens}
+    if len(tokens) > MAX_PIECES:
+        raise BadRequest("with_pieces", f"with_pieces is for up to {MAX_PIECES} tokens; content has {len(tokens)}")
     # One entry for each distinct token, shared, keeps a long text from costing a dict per token.
     entries = {token: {"id": token, "piece": _text_or_bytes(engine.tokenizer.piece(token))} for token in set(tokens)}
     return {"tokens": [entries[token] for token in tokens]}

@@ -21,15 +21,13 @@ from api.dialects.failures import Failure
 from api.dialects.openai_reply import error_body
 from api.dialects.tokens import detokenize, tokenize
 from api.server.exchange import Exchange
-from api.server.messages import JsonResponse, failure_response, read_body, with_request_ids
+from api.server.intake import Intake
+from api.server.responses import JsonResponse, failure_response, with_request_ids
 from engine import BadRequest, Engine
-
-# Two, so that one huge prompt holds up nobody, and no more, since they take cores and memory from the model.
-_TEXT_WORKERS = 2
 
 
 def create_app(served: Served, stopping: anyio.Event) -> ASGIApp:
-    text_workers = anyio.CapacityLimiter(_TEXT_WORKERS)
+    intake = Intake(served.settings.send_timeout)
     model = {
         "id": served.name,
         "object": "model",
@@ -54,12 +52,11 @@ def create_app(served: Served, stopping: anyio.Event) -> ASGIApp:
         return JsonResponse(served.engine.status())
 
     async def convert(work: Callable[[bytes, Engine], object], request: Request) -> Response:
-        body = await read_body(request)
-        return JsonResponse(await anyio.to_thread.run_sync(work, body, served.engine, limiter=text_workers))
+        return await intake.parse(request, lambda body: JsonResponse(work(body, served.engine)))
 
     routes = [
-        Route("/v1/chat/completions", Exchange(CHAT, served, text_workers), methods=["POST"]),
-        Route("/v1/completions", Exchange(COMPLETIONS, served, text_workers), methods=["POST"]),
+        Route("/v1/chat/completions", Exchange(CHAT, served, intake), methods=["POST"]),
+        Route("/v1/completions", Exchange(COMPLETIONS, served, intake), methods=["POST"]),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", show_model),
         Route("/tokenize", partial(convert, tokenize), methods=["POST"]),

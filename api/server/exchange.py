@@ -14,7 +14,8 @@ from starlette.types import Message, Receive, Scope, Send
 from api.dialects import failures
 from api.dialects.base import Call, Dialect, Served, Writer
 from api.dialects.failures import Failure
-from api.server.messages import JsonResponse, failure_response, read_body
+from api.server.intake import Intake
+from api.server.responses import JsonResponse, failure_response
 from engine import BadRequest, Reply, Unserved
 
 log = structlog.get_logger()
@@ -26,11 +27,14 @@ class Exchange:
 
     dialect: Dialect
     served: Served
-    text_workers: anyio.CapacityLimiter
+    intake: Intake
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def read(body: bytes) -> Call:
+            return self.dialect.read(body, scope["request_id"], self.served)
+
         try:
-            call = await self._read(Request(scope, receive))
+            call = await self.intake.parse(Request(scope, receive), read)
         except BadRequest as error:
             await self._failure(failures.invalid(error))(scope, receive, send)
             return
@@ -38,10 +42,6 @@ class Exchange:
             tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
             await self._answer(call, scope, send)
             tasks.cancel_scope.cancel()
-
-    async def _read(self, request: Request) -> Call:
-        arguments = await read_body(request), request.scope["request_id"], self.served
-        return await anyio.to_thread.run_sync(self.dialect.read, *arguments, limiter=self.text_workers)
 
     async def _answer(self, call: Call, scope: Scope, send: Send) -> None:
         arrived = time.monotonic()

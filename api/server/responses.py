@@ -1,17 +1,13 @@
-"""HTTP messages in and out: bounded bodies, JSON responses, and the id that every reply carries."""
+"""JSON responses, and the id that every response carries."""
 
 import secrets
 from collections.abc import Callable
 
 import msgspec
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.dialects.failures import Failure
-
-MAX_BODY_BYTES = 8 * 2**20
 
 
 class JsonResponse(JSONResponse):
@@ -21,16 +17,6 @@ class JsonResponse(JSONResponse):
 
 def failure_response(failure: Failure, error_body: Callable[[Failure], object]) -> JsonResponse:
     return JsonResponse(error_body(failure), failure.status, failure.headers)
-
-
-async def read_body(request: Request) -> bytes:
-    """Starlette's own limit answers in plain text, which SDKs cannot show as an error."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
-    return bytes(body)
 
 
 def with_request_ids(app: ASGIApp) -> ASGIApp:
