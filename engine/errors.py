@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from enum import StrEnum
 from os import PathLike
 
+from engine.request import Report
+
 
 class StartupError(Exception):
     """The server cannot start as asked. The message is one line that names the cause."""
@@ -38,6 +40,8 @@ class Trouble(StrEnum):
 class Unserved(Exception):
     """A request was refused before its first byte, or could not be finished."""
 
+    report: Report  # How far it got. Set by the time it leaves the engine.
+
     def __init__(
         self, trouble: Trouble, message: str, *, retry_after_s: int | None = None, **details: int | str
     ) -> None:
@@ -45,3 +49,8 @@ class Unserved(Exception):
         self.trouble = trouble
         self.retry_after_s = retry_after_s
         self.details: Mapping[str, int | str] = details
+
+    def reporting(self, report: Report) -> "Unserved":
+        copy = Unserved(self.trouble, str(self), retry_after_s=self.retry_after_s, **self.details)
+        copy.report = report
+        return copy

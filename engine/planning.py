@@ -94,8 +94,8 @@ class _Nobody:
 
 def _rehearse_prefill(parts: Assembly, prompt_tokens: int) -> tuple[dict[Item, int], int]:
     """What is held at the dearest step, and the largest chunk."""
-    machine, tokens = Machine("plan", 0.0), [0] * prompt_tokens
-    job = Job(owner=_Nobody(), machine=machine, tokens=tokens, max_tokens=1, sampling=Sampling(), seed=0)
+    machine, prompt = Machine("plan", 0.0), range(prompt_tokens)
+    job = Job(owner=_Nobody(), machine=machine, prompt=prompt, max_tokens=1, sampling=Sampling(), seed=0)
     parts.pool.lease_weights()
     parts.scheduler.submit([job])
     costs, chunks = [], []

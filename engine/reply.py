@@ -25,9 +25,10 @@ class _Choice:
 class Reply:
     def __init__(self, request: Request, tokenizer: Tokenizer, now_s: float) -> None:
         _check_tokens(request, tokenizer.size)
-        self.request = request
+        self.request_id = request.id
+        self._prompt_tokens = sum(map(len, request.prompts))
         self.promised = False
-        self.error: Unserved | None = None
+        self._error: Unserved | None = None
         self.decided = anyio.Event()  # It has begun, or it never will.
         self.over = anyio.Event()  # Every job has ended.
         self._end_tokens = frozenset() if request.ignore_eos else tokenizer.end_tokens
@@ -40,7 +41,7 @@ class Reply:
             job = Job(
                 owner=self,
                 machine=Machine(request.id if count == 1 else f"{request.id}/{index}", now_s),
-                tokens=list(request.prompts[index // request.n]),
+                prompt=request.prompts[index // request.n],
                 max_tokens=request.max_tokens,
                 sampling=request.sampling,
                 seed=_seed(request.sampling.seed, index % request.n),
@@ -56,8 +57,7 @@ class Reply:
         """The next event. Raises EndOfStream after the last, or Unserved if the answer was cut short."""
         await anyio.lowlevel.checkpoint()
         while not self._events:
-            if self.error is not None:
-                raise self.error
+            self.raise_if_unserved()
             if self.over.is_set():
                 raise anyio.EndOfStream
             self._news = anyio.Event()
@@ -73,21 +73,25 @@ class Reply:
         except anyio.EndOfStream:
             raise StopAsyncIteration from None
 
+    def raise_if_unserved(self) -> None:
+        if self._error is not None:  # A copy, or the one kept here would keep the frames of whoever catches it.
+            raise self._error.reporting(self.report())
+
     def report(self) -> Report:
         first = self.jobs[0]
         seconds_in = first.machine.seconds_in
         prefill_s, decode_s = seconds_in[State.PREFILL], seconds_in[State.DECODING]
         return Report(
-            prompt_tokens=sum(map(len, self.request.prompts)),
-            completion_tokens=sum(job.output_tokens for job in self.jobs),
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=sum(len(job.output) for job in self.jobs),
             max_tokens_granted=min(job.max_tokens or 0 for job in self.jobs) if self.promised else 0,
             states=[state.value for state in first.machine.path],
             timings=Timings(
                 queued_ms=round(1000 * (seconds_in[State.IDLE] + seconds_in[State.PARKED]), 1),
                 prefill_ms=round(1000 * prefill_s, 1),
                 decode_ms=round(1000 * decode_s, 1),
-                prefill_tokens_per_s=_rate(first.prompt_tokens if first.output_tokens else first.stored, prefill_s),
-                decode_tokens_per_s=_rate(first.output_tokens - 1, decode_s),  # The first token came from prefill.
+                prefill_tokens_per_s=_rate(first.prompt_tokens if first.output else first.stored, prefill_s),
+                decode_tokens_per_s=_rate(len(first.output) - 1, decode_s),  # The first token came from prefill.
             ),
         )
 
@@ -114,11 +118,11 @@ class Reply:
             if text := choice.text.flush():
                 self._events.append(Delta(choice.index, text))
             self._events.append(Finish(choice.index, "length" if job.exit.cause == "length" else "stop"))
-        self.error = self.error or job.exit.error
+        self._error = self._error or job.exit.error
         self._open_jobs -= 1
         if not self._open_jobs:
             self.over.set()
-        if self.error or not self._open_jobs:
+        if self._error or not self._open_jobs:
             self.decided.set()
         self._wake()
 

@@ -80,7 +80,7 @@ def _widened(raw: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
 def _batch(step: Step) -> Batch:
     batch = Batch()
     for job, rows in step.rows.items():
-        batch.add_sequence(job.pages, job.stored, job.tokens[job.stored : job.stored + rows])
+        batch.add_sequence(job.pages, job.stored, job.tokens(job.stored, job.stored + rows))
         if rows == job.unread:
             first, how = len(batch.adjustments), job.sampling
             batch.adjustments += _adjustments(job)
@@ -91,7 +91,7 @@ def _batch(step: Step) -> Batch:
 
 def _adjustments(job: Job) -> Iterator[Adjustment]:
     how = job.sampling
-    recent = set(job.tokens[-REPEAT_WINDOW_TOKENS:] if how.repeat_penalty != 1 else ())
+    recent = set(job.tokens(job.length - REPEAT_WINDOW_TOKENS, job.length) if how.repeat_penalty != 1 else ())
     counts = job.output_counts if how.presence_penalty or how.frequency_penalty else {}
     for token in {*recent, *counts, *how.logit_bias}:
         shift = how.logit_bias.get(token, 0.0)

@@ -94,8 +94,8 @@ class Engine:
         self._work_arrived.set()
         try:
             await reply.decided.wait()
-            if reply.error and not reply.promised:
-                raise reply.error
+            if not reply.promised:
+                reply.raise_if_unserved()
             yield reply
         finally:
             for job in reply.jobs:
@@ -118,7 +118,7 @@ class Engine:
         self._scheduler.time_out(reply.jobs)
         await reply.over.wait()
         report = asdict(reply.report())
-        log.info("summary", request_id=reply.request.id, **report.pop("timings"), **report)
+        log.info("summary", request_id=reply.request_id, **report.pop("timings"), **report)
         self._replies.remove(reply)
 
     async def _run_steps(self) -> None:

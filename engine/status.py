@@ -59,7 +59,7 @@ def take_status(parts: Assembly, name: str) -> Status:
                 elapsed_ms=round(1000 * (now_s - job.machine.arrived_s), 1),
                 prompt_tokens=job.prompt_tokens,
                 prefilled_tokens=min(job.stored, job.prompt_tokens),
-                completion_tokens=job.output_tokens,
+                completion_tokens=len(job.output),
                 max_tokens_granted=job.max_tokens,
             )
             for job in jobs

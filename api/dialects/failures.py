@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from engine import BadRequest, Report, Timings, Trouble, Unserved
 
-_MAX_RETRY_AFTER_S = 60  # Told to wait any longer, some clients give up at once.
 _NEVER_QUEUED = Report(0, 0, 0, (), Timings(0.0, 0.0, 0.0, 0.0, 0.0))
 
 _TROUBLES = {
@@ -39,17 +38,12 @@ def invalid(error: BadRequest) -> Failure:
     return Failure(400, "invalid_request", message, error.field)
 
 
-def refused(error: Unserved, prompt_field: str, waited_ms: float) -> Failure:
-    """A request that the engine turned away from its queue."""
-    return unserved(error, prompt_field, Report(0, 0, 0, ("IDLE", "REJECTED"), Timings(waited_ms, 0.0, 0.0, 0.0, 0.0)))
-
-
-def unserved(error: Unserved, prompt_field: str, report: Report) -> Failure:
+def unserved(error: Unserved, prompt_field: str) -> Failure:
     status, code = _TROUBLES[error.trouble]
     headers = {}
     if error.trouble is Trouble.NEVER_FITS:
         headers["x-should-retry"] = "false"
     elif status == 503:
-        headers["retry-after"] = str(min(error.retry_after_s or 1, _MAX_RETRY_AFTER_S))
-    is_too_long = error.trouble in (Trouble.CONTEXT_EXCEEDED, Trouble.NEVER_FITS)
-    return Failure(status, code, str(error), prompt_field if is_too_long else None, error.details, headers, report)
+        headers["retry-after"] = str(error.retry_after_s or 1)
+    param = prompt_field if error.trouble in (Trouble.CONTEXT_EXCEEDED, Trouble.NEVER_FITS) else None
+    return Failure(status, code, str(error), param, error.details, headers, error.report)

@@ -1,6 +1,5 @@
 """One generation over HTTP, in any dialect: read it, wait for memory, answer, and stop when the client leaves."""
 
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
@@ -44,7 +43,6 @@ class Exchange:
             tasks.cancel_scope.cancel()
 
     async def _answer(self, call: Call, scope: Scope, send: Send) -> None:
-        arrived = time.monotonic()
         try:
             async with self.served.engine.generate(call.request) as reply:
                 # Memory is held, so the status is settled and headers may leave.
@@ -57,14 +55,11 @@ class Exchange:
         except BadRequest as error:
             failure = failures.invalid(error)
         except Unserved as error:
-            failure = failures.refused(error, self.dialect.prompt_field, round((time.monotonic() - arrived) * 1000, 1))
+            failure = failures.unserved(error, self.dialect.prompt_field)
         await self._failure(failure)(scope, _never_receive, send)
 
     async def _whole(self, writer: Writer, reply: Reply) -> Response:
-        try:
-            events = [event async for event in reply]
-        except Unserved as error:
-            return self._failure(failures.unserved(error, self.dialect.prompt_field, reply.report()))
+        events = [event async for event in reply]
         return JsonResponse(writer.whole(events, reply.report()))
 
     def _stream(self, writer: Writer, reply: Reply) -> Response:
@@ -85,7 +80,7 @@ class Exchange:
         except anyio.EndOfStream:
             yield writer.closing(reply.report())
         except Unserved as error:
-            yield writer.failure(failures.unserved(error, self.dialect.prompt_field, reply.report()))
+            yield writer.failure(failures.unserved(error, self.dialect.prompt_field))
         except Exception:
             log.exception("stream_failed")
             yield writer.failure(replace(failures.INTERNAL_ERROR, report=reply.report()))

@@ -122,7 +122,10 @@ class _Step:
                 x = self.values(op.x)
                 out[:] = self.vector(op.weight) * x / np.sqrt((x * x).mean(axis=1, keepdims=True) + op.epsilon)
             case ops.Quantise():
-                out[:] = quantise(self.scratch(op.x))
+                residue = self.scratch(op.x)
+                for term in np.split(out, op.out.terms, axis=1):
+                    term[:] = quantise(residue)
+                    residue = residue - (term["values"] * term["scale"][..., None]).reshape(residue.shape)
             case ops.Product():
                 y = self.values(op.x) @ self.matrix(op.weight).T + (self.vector(op.bias) if op.bias else 0)
                 out[:] = out + y if op.accumulate else y
@@ -159,12 +162,14 @@ class _Step:
     def scratch(self, rows: Rows) -> Array:
         count = len(self.batch.rows if rows.extent is Extent.ROWS else self.batch.draws)
         raw = _view(self.bindings.scratch, self.program.offsets[rows], count * rows.row_bytes)
-        return raw.reshape(count, -1).view(rows.format.value)
+        dtype: np.dtype[Any] = rows.format.value
+        return raw.view(dtype).reshape(count, -1)
 
     def values(self, rows: Rows) -> Array:
         held = self.scratch(rows)
         if rows.format is Format.BLOCKS:
-            held = (held["values"] * held["scale"][..., None].astype(np.float64)).reshape(len(held), -1)
+            held = (held["values"] * held["scale"][..., None].astype(np.float64)).reshape(len(held), rows.terms, -1)
+            held = held.sum(axis=1)
         return held.astype(np.float64)
 
     def vector(self, vector: Vector) -> Array:

@@ -1,15 +1,17 @@
-"""News of a slow first start, on standard error."""
+"""News of a slow first start."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import structlog
+
 from engine.files.defects import one_line
 
 
 def announce(news: str) -> None:
-    print(one_line(news), file=sys.stderr, flush=True)
+    structlog.get_logger().info("notice", message=one_line(news))
 
 
 @contextmanager

@@ -107,4 +107,5 @@ class Decoder:
         return x
 
     def logits(self, step: Builder, x: Rows) -> Rows:
-        return self.output(step, self.output_norm(step, x))
+        # With one term, this one rounding would be a third of the whole model's.
+        return step.product(self.output.weight, self.output_norm(step, x), self.output.bias, terms=2)

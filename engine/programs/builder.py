@@ -20,10 +20,12 @@ class Builder:
     def norm(self, x: Rows, weight: Vector, epsilon: float) -> Rows:
         return self._record(ops.Norm(x, weight, epsilon, replace(x)))
 
-    def product(self, weight: Matrix, x: Rows, bias: Vector | None = None, add_to: Rows | None = None) -> Rows:
+    def product(
+        self, weight: Matrix, x: Rows, bias: Vector | None = None, add_to: Rows | None = None, terms: int = 1
+    ) -> Rows:
         if not weight.type.is_float:
-            if x not in self._quantised:
-                self._quantised[x] = self._record(ops.Quantise(x, replace(x, format=Format.BLOCKS)))
+            if x not in self._quantised or self._quantised[x].terms != terms:
+                self._quantised[x] = self._record(ops.Quantise(x, replace(x, format=Format.BLOCKS, terms=terms)))
             x = self._quantised[x]
         return self._record(ops.Product(weight, x, bias, add_to is not None, add_to or Rows(x.extent, weight.rows)))
 

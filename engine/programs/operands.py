@@ -107,9 +107,10 @@ class Rows:
     extent: Extent
     width: int
     format: Format = Format.F32
+    terms: int = 1  # With 2, BLOCKS are followed by what their rounding lost, quantised in turn.
 
     @property
     def row_bytes(self) -> int:
         if self.format is Format.BLOCKS:
-            return self.width // BLOCK_VALUES * ACTIVATION_BLOCK.itemsize
+            return self.terms * self.width // BLOCK_VALUES * ACTIVATION_BLOCK.itemsize
         return 4 * self.width

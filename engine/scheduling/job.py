@@ -1,6 +1,7 @@
 """One answer in the making, and a step's share of it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -47,33 +48,39 @@ class Exit(NamedTuple):
 class Job:
     owner: Owner
     machine: Machine
-    tokens: list[int]  # The prompt, then the output so far.
+    prompt: Sequence[int]  # Shared with the other answers to it, and let go when the job ends.
     max_tokens: int | None  # As asked; the scheduler replaces it with what is granted.
     sampling: Sampling
     seed: int
     top_logprobs: int | None = None
 
     prompt_tokens: int = field(init=False)
+    output: list[int] = field(default_factory=list)
     output_counts: Counter[int] = field(default_factory=Counter)
     pages: list[Page] = field(default_factory=list)
-    stored: int = 0  # How many of `tokens` the pages hold.
+    stored: int = 0  # How many tokens, of the prompt and then the output, the pages hold.
     exit: Exit | None = None
 
     def __post_init__(self) -> None:
-        self.prompt_tokens = len(self.tokens)
+        self.prompt_tokens = len(self.prompt)
 
     @property
-    def output_tokens(self) -> int:
-        return len(self.tokens) - self.prompt_tokens
+    def length(self) -> int:
+        return self.prompt_tokens + len(self.output)
 
     @property
     def unread(self) -> int:
-        return len(self.tokens) - self.stored
+        return self.length - self.stored
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        """A span of the prompt and the output, taken as one sequence."""
+        start, stop, offset = max(start, 0), max(stop, 0), self.prompt_tokens
+        return [*self.prompt[start:stop], *self.output[max(start - offset, 0) : max(stop - offset, 0)]]
 
     def pages_needed(self, further_tokens: int = 0) -> int:
         """For every token known now, and some more if the limit allows them. The last token is never stored."""
         assert self.max_tokens is not None
-        return ceil_div(min(len(self.tokens) + further_tokens, self.prompt_tokens + self.max_tokens - 1), PAGE_TOKENS)
+        return ceil_div(min(self.length + further_tokens, self.prompt_tokens + self.max_tokens - 1), PAGE_TOKENS)
 
 
 class Step(NamedTuple):

@@ -42,6 +42,7 @@ class Scheduler:
                 job.max_tokens = self._arrival.grant(job.prompt_tokens, job.max_tokens)
             self._check_queue()
         except Unserved as error:
+            error.__traceback__ = None  # Its frames hold the whole request.
             for job in jobs:
                 self._finish(job, Exit(Event.REFUSED, error.trouble, error))
         else:
@@ -164,11 +165,11 @@ class Scheduler:
     def _append(self, job: Job, pick: Pick) -> None:
         if job.machine.state is State.PREFILL:
             self._trace.move(job, Event.PROMPT_READ)
-        job.tokens.append(pick.token)
+        job.output.append(pick.token)
         job.output_counts[pick.token] += 1
         if job.owner.picked(job, pick):
             self.dismiss(job, Exit(Event.FINISHED, "stop"))
-        elif job.output_tokens == job.max_tokens:
+        elif len(job.output) == job.max_tokens:
             self.dismiss(job, Exit(Event.FINISHED, "length"))
 
     def _turn_away(self, job: Job, error: Unserved) -> None:
@@ -199,7 +200,7 @@ class Scheduler:
                 self._finish(job, why)
 
     def _finish(self, job: Job, why: Exit) -> None:
-        job.exit = why
+        job.exit, job.prompt = why, ()  # A job and its owner form a cycle, which may be collected only much later.
         if why.event is Event.REFUSED and why.error is not None:
             self._trace.note("refuse", job, cause=why.cause, message=str(why.error), **why.error.details)
         self._trace.move(job, why.event, why.cause)

@@ -38,4 +38,9 @@ def test_a_prompt_too_large_for_the_budget_is_refused_with_the_numbers(smollm_36
         reply = server.complete([100] * 600, max_tokens=16, ignore_eos=True).json()
         assert reply["usage"]["completion_tokens"] == 16
         assert server.status()["memory"][0]["peak_bytes"] == planned["peak_bytes"] <= 450 * MIB
+
+        # What is refused must neither be kept, nor be copied for each answer that it asks for.
+        for _ in range(8):
+            assert server.chat("the quick brown fox " * 250_000).status_code == 400
+        assert server.complete([1000] * 200_000, n=128).status_code == 400
         assert server.peak_resident_bytes() <= (450 + 200) * MIB

@@ -13,6 +13,8 @@ from engine.errors import ModelFileError
 CHECKOUT = Path(__file__).resolve().parents[2]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
 
+LOG_TO_STDERR = "import sys, structlog; structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))\n"
+
 # Source for a child process: how far its peak resident size rises while `work` runs.
 PEAK_RISE = """
 def peak_rise_mib(work):
@@ -39,7 +41,7 @@ def weights_of(file, name):
 
 
 def start_python(source, *arguments, env=None):
-    command = [sys.executable, "-c", source, *map(str, arguments)]
+    command = [sys.executable, "-c", LOG_TO_STDERR + source, *map(str, arguments)]
     return subprocess.Popen(command, cwd=CHECKOUT, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 

@@ -3,6 +3,7 @@ import signal
 from types import SimpleNamespace
 
 import numpy as np
+from structlog.testing import capture_logs
 
 from engine.files import ModelFile, locate
 from tests.files.checkpoints import write_checkpoint
@@ -41,13 +42,13 @@ def test_a_missing_path_is_named():
     assert "write hf:owner/repo" in refusal(locate, "owner/repo")
 
 
-def test_a_checkpoint_is_converted_once_for_each_type(folder, cache_home, capsys):
+def test_a_checkpoint_is_converted_once_for_each_type(folder, cache_home):
     write_checkpoint(folder)
-    first = locate(str(folder))
+    with capture_logs() as log:
+        first = locate(str(folder))
+        assert locate(f"{folder}/../tiny/", "q8_0") == first
     assert first.is_relative_to(cache_home / "v1")
-    assert capsys.readouterr() == ("", "Converting tiny to Q8_0, once\n")
-    assert locate(f"{folder}/../tiny/", "q8_0") == first
-    assert capsys.readouterr() == ("", "")
+    assert [line["message"] for line in log] == ["Converting tiny to Q8_0, once"]
     locate(str(folder), "F16")
     assert stored(cache_home) == ["tiny-F16.gguf", "tiny-Q8_0.gguf"]
 

@@ -1,3 +1,4 @@
+import gguf
 import numpy as np
 import pytest
 
@@ -83,14 +84,25 @@ def test_every_16_bit_float_is_widened_exactly(device, block_type):
         np.testing.assert_array_equal(*beside_oracle(device, weights, program, {}, chain(range(64))))
 
 
-@pytest.mark.parametrize(("width", "rows"), [(32, 4), (96, 29)])
-def test_activations_are_quantised_bit_for_bit_as_the_oracle_does(device, width, rows):
+@pytest.mark.parametrize("rows", [1, 5, 67])
+def test_a_second_term_all_but_removes_the_rounding_of_activations(device, rows):
+    weights = Weights()
+    x, step = Rows(Extent.ROWS, 96), Builder()
+    matrix, values = weights.matrix(Q8_0, 45, 96), weights.normal(rows, 96)
+    step.product(matrix, x, terms=2)
+    actual, expected = beside_oracle(device, weights, step.ops, {x: values}, chain([0] * rows))
+    assert_close(actual, expected)
+    assert_close(actual, values @ gguf.dequantize(weights.contents[matrix], gguf.GGMLQuantizationType.Q8_0).T, 4e-5)
+
+
+@pytest.mark.parametrize(("width", "rows", "terms"), [(32, 4, 1), (96, 29, 1), (96, 29, 2)])
+def test_activations_are_quantised_bit_for_bit_as_the_oracle_does(device, width, rows, terms):
     x = Rows(Extent.ROWS, width)
     values = Weights().normal(rows, width)
     values[0] = 0
     values[1] *= 1e-38
     values[2] = np.resize([127, 0.5, 1.5, 2.5, -0.5, -1.5, -126.5, -127], width)  # Ties, at a scale of exactly 1.
-    program = [ops.Quantise(x, Rows(Extent.ROWS, width, Format.BLOCKS))]
+    program = [ops.Quantise(x, Rows(Extent.ROWS, width, Format.BLOCKS, terms))]
     actual, expected = beside_oracle(device, None, program, {x: values}, chain([0] * rows))
     np.testing.assert_array_equal(actual, expected)
     assert actual["values"][2, 0, :8].tolist() == [127, 0, 2, 2, 0, -2, -126, -127]

@@ -12,6 +12,16 @@ from tests.files.checkpoints import write_checkpoint
 TOKENS = np.random.default_rng(0).integers(0, 256, 96).tolist()
 TRAINED = {"original_max_position_embeddings": 128}
 YARN = {"rope_type": "yarn", "factor": 4.0, **TRAINED}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
+ROPE_AND_SHAPE_VARIANTS = [
+    {},
+    {"tie_word_embeddings": True},
+    {"attention_bias": True, "head_dim": 32},
+    {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    {"rope_scaling": YARN},
+    {"rope_scaling": YARN | {"attention_factor": 1.5}},
+    {"rope_scaling": LLAMA3},
+]
 TEXTS = ["Hello world", "The year 2024 had 366 days.", "naïve 🦙 café\n\tend", "def f(x):\n        return x  # two"]
 
 
@@ -30,27 +40,7 @@ def llama_cpp_logits(path):
     return model.scores[: len(TOKENS)]
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {},
-        {"tie_word_embeddings": True},
-        {"attention_bias": True, "head_dim": 32},
-        {"rope_scaling": {"type": "linear", "factor": 4.0}},
-        {"rope_scaling": YARN},
-        {"rope_scaling": YARN | {"attention_factor": 1.5}},
-        {
-            "rope_scaling": {
-                "rope_type": "llama3",
-                "factor": 8.0,
-                "low_freq_factor": 1.0,
-                "high_freq_factor": 4.0,
-                **TRAINED,
-            }
-        },
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("config", ROPE_AND_SHAPE_VARIANTS, ids=str)
 @pytest.mark.parametrize("resaved", [False, True])
 def test_logits_agree(folder, config, resaved):
     write_checkpoint(folder, config=config)

@@ -29,7 +29,7 @@ def test_a_newcomer_is_held_rather_than_slow_down_a_running_request(model):
     simulation = scene(model, memory_mib=12)
     first, second = (simulation.submit(600, 20, stops=False) for _ in range(2))
     assert simulation.parts.pool.shortfall(pages=20, shape=Shape(32, 1)) is None, "both would fit, at a crawl"
-    while not first.jobs[0].output_tokens:
+    while not first.jobs[0].output:
         simulation.turn()
         assert second.jobs[0].machine.state is State.IDLE
     simulation.finish()
@@ -50,7 +50,7 @@ def test_the_youngest_is_preempted_and_is_then_exempt_from_the_queues_limits(mod
     assert path(older) == "IDLE PARKED PREFILL DECODING REPARK DONE"
     assert path(younger) == "IDLE PARKED PREFILL DECODING REPARK IDLE PARKED PREFILL DECODING REPARK DONE"
     assert younger.jobs[0].machine.seconds_in[State.IDLE] > 0.5
-    assert younger.jobs[0].output_tokens == 500
+    assert len(younger.jobs[0].output) == 500
 
 
 def test_a_short_chat_does_not_wait_for_a_long_prompt(model):
@@ -127,6 +127,6 @@ def test_the_plan_is_what_happens(model, memory_mib, prompt_tokens, max_tokens, 
     planned = plan(simulation.settings, prompt_tokens, max_tokens)
     assert planned.fits == (job.machine.state is State.DONE)
     if planned.fits:
-        assert (planned.peak_bytes, planned.max_tokens_granted) == (simulation.ledger.peak_bytes, job.output_tokens)
+        assert (planned.peak_bytes, planned.max_tokens_granted) == (simulation.ledger.peak_bytes, len(job.output))
     elif job.exit.error.trouble is Trouble.NEVER_FITS:
         assert planned.peak_bytes == job.exit.error.details["needed_bytes"] > planned.budget_bytes

@@ -107,7 +107,7 @@ class Client:
             Job(
                 owner=self,
                 machine=Machine(f"{name}/{seed}", simulation.now_s),
-                tokens=list(prompt),
+                prompt=prompt,
                 max_tokens=max_tokens,
                 sampling=Sampling(),
                 seed=seed,
@@ -131,11 +131,11 @@ class Client:
             assert not self.promised, "a request was refused after its first byte"
         if state is State.FAILED:
             assert trouble in self.simulation.excuses, "a request was ended by a neighbour"
-        if self.stops and job.output_tokens:
+        if self.stops and job.output:
             expected = undisturbed_answer(self.prompt, job.seed, job.max_tokens)
             if state is not State.DONE:
-                del expected[job.output_tokens :]
-            assert job.tokens[len(self.prompt) :] == expected, "the answer changed"
+                del expected[len(job.output) :]
+            assert job.output == expected, "the answer changed"
 
 
 class Simulation:

@@ -93,7 +93,7 @@ class Bench:
         out = ops[-1].out
         result = scratch.read(*spans[out]).view(out.format.value)
         if out.format is Format.BLOCKS and not isinstance(self.device, OracleDevice):
-            return result.reshape(-1, counts[out.extent]).T
+            return result.reshape(-1, counts[out.extent] * out.terms).T.reshape(counts[out.extent], -1)
         return result.reshape(counts[out.extent], -1)
 
     def _lease(self, spans):

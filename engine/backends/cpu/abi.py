@@ -20,7 +20,7 @@ class Operand(ctypes.Structure):
 
 class Op(ctypes.Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("kind", "waits", "on_outputs", "accumulate", "type")),
+        *((name, c_int32) for name in ("kind", "waits", "on_outputs", "accumulate", "type", "terms")),
         *((name, c_int32) for name in ("x_width", "out_width", "kv_heads", "head_dim")),
         ("scalar", c_float),
         ("kv_offset", c_int64),

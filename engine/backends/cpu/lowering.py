@@ -53,9 +53,10 @@ def _record(program: Program, op: ops.Op) -> abi.Op:
         case ops.Norm():
             return record(Kind.NORM, op.x, weight=op.weight, scalar=op.epsilon)
         case ops.Quantise():
-            return record(Kind.QUANTISE, op.x)
+            return record(Kind.QUANTISE, op.x, terms=op.out.terms)
         case ops.Product():
-            return record(Kind.PRODUCT, op.x, op.bias, op.weight, type=op.weight.type.gguf_id, accumulate=op.accumulate)
+            settings = {"type": op.weight.type.gguf_id, "terms": op.x.terms, "accumulate": op.accumulate}
+            return record(Kind.PRODUCT, op.x, op.bias, op.weight, None, **settings)
         case ops.Rotate():
             return record(Kind.ROTATE, op.angles, head_dim=op.head_dim)
         case ops.Store():

@@ -12,8 +12,8 @@
 enum {
     TILE_ROWS = 128,              // Their sums take 16 KiB, half of the first-level cache.
     SPAN = REGISTERS / 16,        // Groups that fit in registers at once.
-    ITEMS_PER_THREAD = 8,         // Enough to end level, and few enough that each is a long, straight read.
-    PREFETCH_BYTES = 2048,
+    ITEMS_PER_THREAD = 3,         // Enough to end level, and few enough that each is a long, straight read.
+    PREFETCH_BYTES = 8192,        // Into the second-level cache, which can wait on more lines at once.
     DENSE_DEPTH = 128,            // Columns of a float panel that stay in the first-level cache while rows pass by.
 };
 
@@ -34,17 +34,18 @@ INLINE Floats add_group(Floats sum, Format format, const Group *group, const Act
     return format.has_offset ? fused(group->offset, splat(x->scaled_sum), sum) : sum;
 }
 
-INLINE void quantised_tile(Tile tile, Format format, Decoder decode, int rows) {
+INLINE void quantised_tile(Tile tile, Format format, Decoder decode) {
     int groups = format.block_weights / BLOCK_VALUES, group_bytes = format.block_bytes * PANEL_ROWS / groups;
     const ActivationBlock *x = tile.x;
     for (int column = 0; column < tile.columns; column += format.block_weights) {
         UNROLL for (int index = 0; index < groups; index++, x += tile.x_rows) {
             UNROLL for (int at = 0; at < group_bytes; at += 64)
-                __builtin_prefetch(tile.panel + index * group_bytes + at + PREFETCH_BYTES);
+                __builtin_prefetch(tile.panel + index * group_bytes + at + PREFETCH_BYTES, 0, 2);
             for (int first = 0; first < PANEL_ROWS; first += SPAN * LANES) {
+                __asm__ volatile("" ::: "memory");  // Or the compiler keeps earlier groups' loads, by spilling them.
                 Group decoded[SPAN];
                 UNROLL for (int v = 0; v < SPAN; v++) decoded[v] = decode((Block){tile.panel, first + v * LANES}, index);
-                for (int row = 0; row < rows; row++) {
+                for (int row = 0; row < tile.rows; row++) {
                     float *sums = tile.sums[row] + first;
                     Floats added[SPAN];
                     UNROLL for (int v = 0; v < SPAN; v++)
@@ -74,7 +75,7 @@ INLINE void float_tile(Tile tile, Format format, FloatDecoder decode) {
     static void tile_##name(Tile tile, int panel, int first_row) {                        \
         tile.panel += panel * panel_bytes((Format){__VA_ARGS__}, tile.columns);           \
         tile.x = (const ActivationBlock *)tile.x + first_row;                             \
-        quantised_tile(tile, (Format){__VA_ARGS__}, decode_##name, tile.rows);            \
+        quantised_tile(tile, (Format){__VA_ARGS__}, decode_##name);                       \
     }
 #define DEFINE_FLOAT(name, id, ...)                                                       \
     static void tile_##name(Tile tile, int panel, int first_row) {                        \
@@ -93,24 +94,26 @@ INLINE int panel_runs(const Op *op, const Step *step) {
 }
 
 static int product_items(const Op *op, const Step *step) {
-    return panel_runs(op, step) * ceil_div(live_rows(op, step), TILE_ROWS);
+    return panel_runs(op, step) * ceil_div(live_rows(op, step) * op->terms, TILE_ROWS);
 }
 
 static void product(const Op *op, const Step *step, int item) {
     int panels = ceil_div(op->out_width, PANEL_ROWS), runs = panel_runs(op, step), run = item % runs;
-    int first_row = item / runs * TILE_ROWS, rows = least(TILE_ROWS, live_rows(op, step) - first_row);
+    int x_rows = live_rows(op, step) * op->terms;  // Until the end, each term is a row of its own.
+    int first_row = item / runs * TILE_ROWS, rows = least(TILE_ROWS, x_rows - first_row);
     const float *bias = resolve(step, op->other);
     _Alignas(64) float sums[TILE_ROWS][PANEL_ROWS];
-    Tile tile = {resolve(step, op->weight), resolve(step, op->x), live_rows(op, step), op->x_width, rows, sums};
+    Tile tile = {resolve(step, op->weight), resolve(step, op->x), x_rows, op->x_width, rows, sums};
 
     for (int panel = (int64_t)panels * run / runs; panel < (int64_t)panels * (run + 1) / runs; panel++) {
         memset(sums, 0, rows * sizeof *sums);
         tile_for_type[op->type](tile, panel, first_row);
         int first = panel * PANEL_ROWS, count = least(PANEL_ROWS, op->out_width - first);
-        for (int row = 0; row < rows; row++) {
-            float *out = row_of(step, op->out, op->out_width, first_row + row) + first;
+        for (int row = 0; row < rows; row += op->terms) {
+            float *out = row_of(step, op->out, op->out_width, (first_row + row) / op->terms) + first;
             for (int at = 0; at < count; at += LANES) {
                 Floats y = load(sums[row] + at);
+                if (op->terms == 2) y += load(sums[row + 1] + at);
                 if (bias) y += load_some(bias + first + at, count - at, 0);
                 if (op->accumulate) y += load_some(out + at, count - at, 0);
                 store_some(out + at, count - at, y);

@@ -24,6 +24,7 @@ typedef struct {
     int32_t on_outputs;  // Whether it has a row for each draw, not for each row of the step.
     int32_t accumulate;
     int32_t type;  // Of a matrix: its GGUF id.
+    int32_t terms;  // Of quantised activations: 1, or 2 with their residue.
     int32_t x_width, out_width;
     int32_t kv_heads, head_dim;
     float scalar;
@@ -58,7 +59,7 @@ typedef struct {
     int32_t row_count, draw_count, threads;
 } Step;
 
-// Stored [block of columns][row], so that a product walks the rows of one block in a straight line.
+// Stored [block of columns][row][term], so that a product walks the rows of one block in a straight line.
 typedef struct {
     int8_t values[BLOCK_VALUES];
     float scale, scaled_sum;

@@ -56,10 +56,16 @@ INLINE void quantise_block(const float *x, ActivationBlock *block) {
 
 static void quantise(const Op *op, const Step *step, int item) {
     ActivationBlock *out = resolve(step, op->out);
-    size_t rows = live_rows(op, step);
     for (int block = 0; block < op->x_width / BLOCK_VALUES; block++)
-        EACH_ROW_OF_RUN(row)
-            quantise_block(row_of(step, op->x, op->x_width, row) + block * BLOCK_VALUES, out + block * rows + row);
+        EACH_ROW_OF_RUN(row) {
+            const float *x = row_of(step, op->x, op->x_width, row) + block * BLOCK_VALUES;
+            ActivationBlock *first = out + ((size_t)block * live_rows(op, step) + row) * op->terms;
+            quantise_block(x, first);
+            if (op->terms == 1) continue;
+            float residue[BLOCK_VALUES];
+            for (int at = 0; at < BLOCK_VALUES; at++) residue[at] = x[at] - first->scale * first->values[at];
+            quantise_block(residue, first + 1);
+        }
 }
 
 static void angles(const Op *op, const Step *step, int row) {

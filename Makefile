@@ -1,0 +1,70 @@
+# Each target sets up what it needs in a virtual environment. Only Python 3.11+, make and a C compiler are assumed.
+PYTHON ?= python3
+MODEL ?= hf:HuggingFaceTB/SmolLM2-1.7B-Instruct
+ARGS ?=
+SEEDS ?= 0:2000
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
+NATIVE := $(wildcard engine/backends/cpu/native/*)
+
+.PHONY: install run chat test lint simulate packaging bench oracles lock clean
+
+install: .venv/.serve
+
+run: .venv/.serve
+	exec $(BIN)/parkade serve "$(MODEL)" $(ARGS)
+
+chat: .venv/.serve
+	@$(BIN)/parkade chat $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -q $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+simulate: .venv/.dev
+	SEEDS=$(SEEDS) $(BIN)/pytest -qs tests/scheduling/test_simulation.py -k promises
+
+packaging: .venv/.dev
+	$(BIN)/pytest -q -o addopts=--import-mode=importlib tests/packaging
+
+bench: .venv/.peer
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+oracles: .venv-oracles/.ready
+	.venv-oracles/bin/pytest -qs -o addopts=--import-mode=importlib tests/oracles $(ARGS)
+
+lock: .venv/.serve
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra dev pyproject.toml --output-file requirements.lock $(ARGS)
+
+clean:
+	rm -rf .venv .venv-oracles build dist *.egg-info engine/backends/cpu/*.so
+
+# Installing the project compiles its kernels.
+.venv/.serve: pyproject.toml requirements.lock $(NATIVE)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Parkade needs Python 3.11 or later: set PYTHON=")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: .venv/.serve
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# Built from source, so that the peer is tuned for this processor. That takes some minutes, and a C++ compiler.
+.venv/.peer: .venv/.serve
+	$(INSTALL) --no-binary llama-cpp-python --editable '.[peer]'
+	touch $@
+
+# An environment apart, because transformers needs an older tokenizers than the lock file has.
+.venv-oracles/.ready: pyproject.toml $(NATIVE)
+	test -x .venv-oracles/bin/pip || $(PYTHON) -m venv .venv-oracles
+	.venv-oracles/bin/pip install --quiet --no-binary llama-cpp-python --editable '.[dev,peer,oracles]'
+	touch $@

@@ -1,0 +1,102 @@
+"""llama.cpp, through the C interface that llama-cpp-python builds: the peer for speed, and an oracle for logits."""
+
+import ctypes
+import random
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import llama_cpp as llama
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.files import cache, locate
+
+BATCH_TOKENS = 512
+
+_quiet = llama.llama_log_callback(lambda level, text, user_data: None)
+llama.llama_log_set(_quiet, None)
+llama.llama_backend_init()
+
+
+def description() -> str:
+    features = llama.llama_print_system_info().decode().replace(" = 1 |", "").removeprefix("CPU : ").strip()
+    return f"llama-cpp-python {llama.__version__} ({features})"
+
+
+def q4_k_m(checkpoint: str) -> Path:
+    """A checkpoint as llama.cpp quantises it, made once and kept beside its F16 conversion."""
+    source = locate(checkpoint, "F16")
+    target = source.with_name(source.name.replace("F16", "llama.cpp-Q4_K_M"))
+
+    def write(path: Path) -> None:
+        options = llama.llama_model_quantize_default_params()
+        options.ftype = llama.LLAMA_FTYPE_MOSTLY_Q4_K_M
+        if llama.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp could not quantise {source}")
+
+    cache.store(target, source.stat().st_size // 2, write)
+    return target
+
+
+class Peer:
+    def __init__(self, path: Path, threads: int, *, flash_attention: bool, sequences: int = 1) -> None:
+        self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+        self._vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+        options = llama.llama_context_default_params()
+        options.n_ctx, options.n_seq_max = 768 * sequences, sequences
+        options.n_batch = options.n_ubatch = BATCH_TOKENS
+        options.n_threads = options.n_threads_batch = threads
+        options.flash_attn_type = int(flash_attention)
+        self._context = llama.llama_init_from_model(self._model, options)
+        self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        llama.llama_batch_free(self._batch)
+        llama.llama_free(self._context)
+        llama.llama_model_free(self._model)
+
+    def logits(self, tokens: Sequence[int], chunk: int) -> NDArray[np.float32]:
+        self._forget()
+        rows = []
+        for first in range(0, len(tokens), chunk):
+            part = tokens[first : first + chunk]
+            self._step([(0, position, token, True) for position, token in enumerate(part, first)])
+            shape = (len(part), self._vocabulary_size)
+            rows.append(np.ctypeslib.as_array(llama.llama_get_logits(self._context), shape).copy())
+        return np.concatenate(rows)
+
+    def prefill_speed(self, tokens: int) -> float:
+        self._forget()
+        rows = [(0, position, self._any_token(), position == tokens - 1) for position in range(tokens)]
+        began = time.perf_counter()
+        self._step(rows)
+        return tokens / (time.perf_counter() - began)
+
+    def decode_speed(self, tokens: int, sequences: int = 1) -> float:
+        """Total tokens a second. As in llama-bench, nothing is sampled or sent."""
+        self._forget()
+        began = time.perf_counter()
+        for position in range(tokens):
+            self._step([(sequence, position, self._any_token(), True) for sequence in range(sequences)])
+        return tokens * sequences / (time.perf_counter() - began)
+
+    def _step(self, rows: Sequence[tuple[int, int, int, bool]]) -> None:
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for index, (sequence, position, token, wants_logits) in enumerate(rows):
+            batch.token[index], batch.pos[index], batch.logits[index] = token, position, wants_logits
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+        if status := llama.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        llama.llama_synchronize(self._context)
+
+    def _forget(self) -> None:
+        llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
+
+    def _any_token(self) -> int:
+        return random.randrange(self._vocabulary_size)

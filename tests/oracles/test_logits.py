@@ -1,0 +1,119 @@
+"""Parkade's logits beside transformers' and llama.cpp's. Run with `-s` to see the figures."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from benchmarks.peer import Peer, q4_k_m
+from engine.backends.cpu.device import CpuDevice
+from engine.backends.oracle import OracleDevice
+from engine.files import ModelFile, locate
+from engine.text import Tokenizer
+from tests.files.checkpoints import write_checkpoint
+from tests.oracles.test_conversion import ROPE_AND_SHAPE_VARIANTS, TOKENS
+from tests.support.models import write_gguf
+from tests.support.reader import logits_of, mean_divergence
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-{}-Instruct"
+TEXT = """<|im_start|>user
+Why does a multi-storey car park need a counter at its gate? Show some code.<|im_end|>
+<|im_start|>assistant
+A car park has a fixed number of bays. If the barrier lets in more cars than there are bays, drivers circle the ramps,
+block the ones who are trying to leave, and soon nobody can move at all. The counter turns that jam into a short wait
+outside: it goes up by one when a car enters, down by one when a car leaves, and the sign shows FULL at the limit.
+
+```python
+class Gate:
+    def __init__(self, bays: int) -> None:
+        self.free = bays
+
+    def enter(self) -> bool:
+        if self.free == 0:
+            return False
+        self.free -= 1
+        return True
+
+    def leave(self) -> None:
+        self.free += 1
+```
+
+With 420 bays and 397 cars inside, 23 more may enter. In French the sign would read « complet », and in German "besetzt".
+The same idea keeps theatres, lifts and ferries safe: count first, and only then open the door.<|im_end|>"""
+
+
+def quantised(size, quant):
+    name = f"hf:{REPOSITORY.format(size)}"
+    return locate(name) if quant == "Q8_0" else q4_k_m(name)
+
+
+def tokens_of(path):
+    return Tokenizer(ModelFile(path)).encode(TEXT)
+
+
+class F16Cache(transformers.DynamicCache):
+    """Keys and values rounded as Parkade's pages round them."""
+
+    def update(self, keys, values, *arguments, **options):
+        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
+
+
+def transformers_logits(source, tokens, cache=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), past_key_values=cache).logits[0].numpy()
+
+
+@pytest.mark.parametrize("config", ROPE_AND_SHAPE_VARIANTS, ids=str)
+def test_random_checkpoints_match_transformers(tmp_path, monkeypatch, config):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write_checkpoint(tmp_path / "tiny", config=config)
+    path, expected = locate(str(tmp_path / "tiny"), "F32"), transformers_logits(tmp_path / "tiny", TOKENS, F16Cache())
+    for device in (CpuDevice(), OracleDevice()):
+        np.testing.assert_allclose(logits_of(path, device, TOKENS), expected, atol=1e-3)
+
+
+def test_smollm2_matches_transformers_on_the_same_weights():
+    path = locate(f"hf:{REPOSITORY.format('135M')}", "BF16")  # The checkpoint's own type, so nothing is rounded.
+    tokens = tokens_of(path)
+    actual, expected = logits_of(path, CpuDevice(), tokens), transformers_logits(REPOSITORY.format("135M"), tokens)
+    divergence, worst = mean_divergence(actual, expected), np.abs(actual - expected).max()
+    print(f"\n{len(tokens)} tokens: mean KL {divergence:.1e}, largest logit difference {worst:.4f}")
+    assert divergence < 1e-5
+    assert worst < 0.1
+    assert (actual.argmax(axis=1) == expected.argmax(axis=1)).all()
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("size", ["135M", "360M", "1.7B"])
+@pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
+def test_smollm2_is_as_close_to_llama_cpp_as_llama_cpp_is_to_itself(size, quant):
+    path = quantised(size, quant)
+    tokens = tokens_of(path)
+    ours = logits_of(path, CpuDevice(), tokens)
+    with Peer(path, 2, flash_attention=True) as peer:  # Its default.
+        batched, single = peer.logits(tokens, len(tokens)), peer.logits(tokens, 1)
+    own_gap = mean_divergence(single, batched)
+    gaps = [mean_divergence(ours, theirs) for theirs in (batched, single)]
+    print(f"\n{size} {quant}: KL to batched {gaps[0]:.2e}, to single rows {gaps[1]:.2e}; between those {own_gap:.2e}")
+    # llama.cpp's two paths share their roundings in the first layers, which no other engine can. Even exact
+    # arithmetic comes out at about 1.0 times their gap, and over so few tokens the ratio moves by a tenth or two.
+    assert max(gaps) <= 1.3 * own_gap
+
+
+@pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
+def test_smollm2_is_closer_to_exact_arithmetic_than_llama_cpp_is(tmp_path, quant):
+    path = quantised("135M", quant)
+    file, tokens = ModelFile(path), tokens_of(path)
+    weights = {
+        name: gguf.dequantize(np.concatenate(list(file.row_slices(tensor))), tensor.type.gguf_id).reshape(tensor.shape)
+        for name, tensor in file.tensors.items()
+    }
+    settings = {key: file.metadata[key] for key in file.metadata if not key.startswith("tokenizer.")}
+    exact = logits_of(write_gguf(tmp_path / "f32.gguf", settings, weights), OracleDevice(), tokens)
+    with Peer(path, 2, flash_attention=True) as peer:
+        theirs = min(mean_divergence(peer.logits(tokens, chunk), exact) for chunk in (len(tokens), 1))
+    ours = mean_divergence(logits_of(path, CpuDevice(), tokens), exact)
+    print(f"\n135M {quant}: KL to exact arithmetic: Parkade {ours:.2e}, llama.cpp {theirs:.2e}")
+    assert ours < theirs
