@@ -39,7 +39,7 @@ class Gate:
         self.free += 1
 ```
 
-With 420 bays and 397 cars inside, 23 more may enter. In French the sign would read « complet », and in German "besetzt".
+With 420 bays and 397 cars inside, 23 more may enter. In French the sign would read « complet », in German "besetzt".
 The same idea keeps theatres, lifts and ferries safe: count first, and only then open the door.<|im_end|>"""
 
 
