@@ -8,7 +8,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
-.PHONY: install run chat test lint simulate packaging bench oracles lock clean
+.PHONY: install run chat test lint simulate cuda-compile packaging bench oracles lock clean
 
 install: .venv/.serve
 
@@ -29,6 +29,9 @@ lint: .venv/.dev
 
 simulate: .venv/.dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -qs tests/scheduling/test_simulation.py -k promises
+
+cuda-compile: .venv/.dev
+	$(BIN)/python -m tests.cuda.machine_code $(ARGS)
 
 packaging: .venv/.dev
 	$(BIN)/pytest -q -o addopts=--import-mode=importlib tests/packaging

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from engine.errors import StartupError
+from engine.memory.footprint import Footprint
 from engine.memory.ledger import Ledger
 from engine.memory.pool import MemoryPool
 from engine.models.model import Model
@@ -14,11 +15,17 @@ from engine.settings import EngineSettings
 
 class Assembly:
     def __init__(
-        self, model: Model, ledger: Ledger, settings: EngineSettings, log: Log, clock_s: Callable[[], float]
+        self,
+        model: Model,
+        ledger: Ledger,
+        footprint: Footprint,
+        settings: EngineSettings,
+        log: Log,
+        clock_s: Callable[[], float],
     ) -> None:
         self.model = model
         self.ledger = ledger
-        self.pool = MemoryPool(ledger, model)
+        self.pool = MemoryPool(ledger, model, footprint)
         self.arrival = Arrival(self.pool, settings, model.context_tokens)
         self.trace = Trace(ledger, log, clock_s)
         self.scheduler = Scheduler(self.pool, self.arrival, settings, self.trace)

@@ -18,6 +18,10 @@ class ModelFileError(StartupError):
         super().__init__(f"{source}: {defect}")
 
 
+class DeviceLost(Exception):
+    """The device has failed in a way that only a new process can put right."""
+
+
 class BadRequest(Exception):
     """A request that is wrong in itself, whatever the load."""
 

@@ -1,13 +1,17 @@
 """What one request would take, found by walking it through the real scheduler with no device behind the ledger."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from engine.assembly import Assembly
-from engine.errors import Unserved
+from engine.backends.choice import Choice, choose_device, open_device
+from engine.errors import DeviceLost, StartupError, Unserved
 from engine.files import ModelFile, locate
-from engine.memory.budget import open_ledger
-from engine.memory.ledger import Item
+from engine.memory.budget import budget_bytes
+from engine.memory.host import Capacity
+from engine.memory.ledger import Item, Ledger
 from engine.models.model import Model
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
@@ -45,7 +49,10 @@ class Plan:
 def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens: int | None = None) -> Plan:
     """By default, for the longest prompt that fits and the output that every request is assured of."""
     model = Model(ModelFile(locate(settings.model, settings.convert_to)))
-    parts = Assembly(model, open_ledger(settings), settings, log=lambda event, /, **fields: None, clock_s=lambda: 0.0)
+    choice = choose_device(settings)
+    budget = budget_bytes(settings, choice.name, partial(_measure, choice, settings))
+    ledger = Ledger(choice.name, budget, choice.footprint.granule_bytes)
+    parts = Assembly(model, ledger, choice.footprint, settings, lambda event, /, **fields: None, clock_s=lambda: 0.0)
     arrival, pool = parts.arrival, parts.pool
     max_tokens = max_tokens or ASSURED_OUTPUT_TOKENS
     prompt_tokens = prompt_tokens or max(arrival.max_prompt_tokens(max_tokens), 1)
@@ -79,6 +86,14 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
             for state, items in peaks.items()
         ],
     )
+
+
+def _measure(choice: Choice, settings: EngineSettings) -> Capacity:
+    try:
+        with closing(open_device(choice, settings)) as device:
+            return device.capacity()
+    except (StartupError, MemoryError, DeviceLost) as error:
+        raise StartupError(f"to plan without the device, give a size such as --memory 22GiB ({error})") from error
 
 
 class _Nobody:

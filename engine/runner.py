@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from engine.backends.device import Bindings, Device
 from engine.files import ModelFile, Tensor
 from engine.files.blocks import BF16, F16
+from engine.memory.ledger import Item
 from engine.memory.pool import MemoryPool
 from engine.models.model import Model
 from engine.programs.batch import Adjustment, Batch, Draw
@@ -24,6 +25,7 @@ class Runner:
 
     def load(self) -> None:
         """Make the weights resident: all of them or, after a MemoryError, none."""
+        self._pool.lease_standing()
         self._pool.lease_weights()
         try:
             self.back()
@@ -38,10 +40,16 @@ class Runner:
         """Put memory behind the leases granted since the last call. Raises MemoryError if the system has none."""
         self._pool.ledger.back(self._device.allocate)
 
+    def bindings(self) -> Bindings:
+        pool, inputs = self._pool, self._pool.standing.get(Item.INPUTS)
+        assert pool.scratch is not None
+        weights = [lease.buffer for lease in pool.weights]
+        return Bindings(pool.scratch.buffer, weights, inputs.buffer if inputs else None)
+
     def run(self, step: Step) -> list[Pick]:
-        assert self._pool.scratch is not None
-        program, scratch, sampled = self._model.program(step.shape), self._pool.scratch.buffer, step.sampled
-        self._device.run(program, Bindings(scratch, [lease.buffer for lease in self._pool.weights]), _batch(step))
+        program, bindings, sampled = self._model.program(step.shape), self.bindings(), step.sampled
+        scratch = bindings.scratch
+        self._device.run(program, bindings, _batch(step))
         if not sampled:
             return []
 
@@ -58,6 +66,7 @@ class Runner:
 
     def close(self) -> None:
         self._pool.release_weights()
+        self._pool.release_standing()
         self._device.close()
 
 

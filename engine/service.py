@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import asdict
 from typing import Self
 
@@ -11,12 +11,14 @@ import structlog
 from anyio.abc import TaskGroup
 
 from engine.assembly import Assembly
-from engine.backends.cpu.device import CpuDevice
+from engine.backends.choice import choose_device, open_device
 from engine.backends.device import Device
-from engine.errors import ModelFileError, StartupError
+from engine.errors import DeviceLost, ModelFileError, StartupError
 from engine.files import ModelFile, locate
-from engine.memory.budget import main_device, open_ledger
+from engine.memory.budget import budget_bytes
+from engine.memory.ledger import Ledger
 from engine.models.model import Model
+from engine.programs.program import Shape
 from engine.reply import Reply
 from engine.request import Request
 from engine.runner import Runner
@@ -29,10 +31,13 @@ from statemachine import Event
 
 log = structlog.get_logger()
 
+WARM_UP_ROWS = (1, 2, 4, 16, 32, 256)  # Between them, these reach every kernel that a model can use.
+
 
 class Engine:
     _tasks: TaskGroup
     _work_arrived: anyio.Event
+    device_lost: anyio.Event  # Once it is set, every request is refused, and only a new process can help.
 
     def __init__(self, settings: EngineSettings, parts: Assembly, device: Device) -> None:
         file = parts.model.file
@@ -51,28 +56,31 @@ class Engine:
     @classmethod
     def load(cls, settings: EngineSettings) -> Self:
         """Find the model, and make it resident. Blocks; raises StartupError."""
-        if main_device(settings) != "cpu":
-            raise StartupError(f"--device {settings.device}: this version of Parkade serves on the CPU only")
-        model = Model(ModelFile(locate(settings.model, settings.convert_to)))
-        parts = Assembly(model, open_ledger(settings), settings, log.info, time.monotonic)
-        parts.require_room()
-        device = CpuDevice(settings.threads)
-        try:
-            engine = cls(settings, parts, device)
-            engine._runner.load()
-        except MemoryError as error:
-            device.close()
-            raise StartupError(f"{model.file.path}: the memory is not free: {error}") from error
-        except BaseException:
-            device.close()
-            raise
-        engine._announce(device)
+        choice = choose_device(settings)
+        with ExitStack() as on_failure:
+            try:
+                device = on_failure.enter_context(closing(open_device(choice, settings)))
+                model = Model(ModelFile(locate(settings.model, settings.convert_to)))
+                device.warm_up(model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS)
+                budget = budget_bytes(settings, choice.name, device.capacity)
+                ledger = Ledger(choice.name, budget, device.footprint.granule_bytes)
+                parts = Assembly(model, ledger, device.footprint, settings, log.info, time.monotonic)
+                parts.require_room()
+                engine = cls(settings, parts, device)
+                on_failure.callback(parts.pool.release_standing)
+                engine._runner.load()
+            except MemoryError as error:
+                raise StartupError(f"{settings.model}: the memory of {choice.name} is not free: {error}") from error
+            except DeviceLost as error:
+                raise StartupError(f"{choice.name} failed while loading {settings.model}: {error}") from error
+            on_failure.pop_all()
+        engine._announce(device, choice.reason)
         return engine
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         """Serve for the length of the block. Leaving it ends whatever is still open, and frees the model."""
-        self._work_arrived = anyio.Event()
+        self._work_arrived, self.device_lost = anyio.Event(), anyio.Event()
         try:
             async with anyio.create_task_group() as self._tasks:
                 self._tasks.start_soon(self._run_steps)
@@ -140,6 +148,10 @@ class Engine:
             picks = await anyio.to_thread.run_sync(self._runner.run, step, limiter=device_thread)
         except MemoryError as error:
             self._scheduler.starve(str(error))
+        except DeviceLost as error:
+            log.error("device_lost", message=str(error))
+            self._scheduler.fault(fatal=True)
+            self.device_lost.set()
         except Exception:
             log.exception("fault")
             self._scheduler.fault()
@@ -150,12 +162,13 @@ class Engine:
         for reply in list(self._replies):
             await reply.over.wait()
 
-    def _announce(self, device: Device) -> None:
+    def _announce(self, device: Device, why_this_device: str) -> None:
         parts = self._parts
         log.info(
             "loaded",
             model=self.name,
             device=device.description,
+            why=why_this_device,
             weights=format_bytes(parts.pool.weight_bytes),
             budget=format_bytes(parts.ledger.budget_bytes),
             max_ctx=self.max_ctx,

@@ -1,1 +1,1 @@
-"""Devices that run programs: the CPU through C kernels, and plain NumPy as the oracle for every kernel."""
+"""Devices that run programs: the CPU, CUDA cards, and plain NumPy as the oracle for every kernel."""

@@ -1,4 +1,4 @@
-"""All that the engine asks of a device. Every call blocks until its work has landed."""
+"""All that the engine asks of a device. Work happens in the order asked, and `run` returns once it has landed."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.memory.footprint import Footprint
+from engine.memory.host import Capacity, HostBuffer, host_capacity
 from engine.memory.ledger import Buffer, Lease
 from engine.programs.batch import Batch
 from engine.programs.operands import Weight
@@ -17,12 +19,24 @@ class Bindings(NamedTuple):
 
     scratch: Buffer
     weights: Sequence[Buffer]
+    inputs: Buffer | None = None  # Where the batch is copied to, on a device that cannot read the host's memory.
 
 
 class Device(Protocol):
+    """Any call may raise DeviceLost."""
+
     @property
     def description(self) -> str:
         """For the log."""
+
+    @property
+    def footprint(self) -> Footprint: ...
+
+    def warm_up(self, programs: Iterable[Program]) -> None:
+        """Take, now, whatever the device needs for itself to run programs like these."""
+
+    def capacity(self) -> Capacity:
+        """Measured afresh."""
 
     def allocate(self, lease: Lease) -> Buffer:
         """Raises MemoryError, and takes nothing, if another program holds the memory."""
@@ -34,3 +48,18 @@ class Device(Protocol):
         """Writes the scratch, and the batch's slots in its pages."""
 
     def close(self) -> None: ...
+
+
+class HostDevice:
+    """What the devices that compute in the host's memory have in common."""
+
+    footprint = Footprint()
+
+    def warm_up(self, programs: Iterable[Program]) -> None:
+        """They need nothing for themselves."""
+
+    def capacity(self) -> Capacity:
+        return host_capacity()
+
+    def allocate(self, lease: Lease) -> Buffer:
+        return HostBuffer(lease)

@@ -10,9 +10,9 @@ import numpy as np
 from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
-from engine.backends.device import Bindings
+from engine.backends.device import Bindings, HostDevice
 from engine.memory.host import HostBuffer
-from engine.memory.ledger import Buffer, Lease
+from engine.memory.ledger import Buffer
 from engine.programs import ops
 from engine.programs.batch import Batch, Draw, Row
 from engine.programs.operands import (
@@ -35,16 +35,13 @@ F16_MAX = 65504
 CERTAIN_ODDS = 2**30
 
 
-class OracleDevice:
+class OracleDevice(HostDevice):
     description = "the NumPy oracle"
-
-    def allocate(self, lease: Lease) -> Buffer:
-        return HostBuffer(lease)
 
     def upload(self, weight: Weight, slices: Iterable[NDArray[np.uint8]], buffer: Buffer) -> None:
         offset = weight.offset
         for rows in slices:
-            _view(buffer, offset, rows.size)[:] = rows.ravel()
+            buffer.write(offset, rows.ravel())
             offset += rows.size
 
     def run(self, program: Program, bindings: Bindings, batch: Batch) -> None:
@@ -60,7 +57,8 @@ def quantise(x: Array) -> Array:
     values = x.reshape(len(x), -1, BLOCK_VALUES)
     blocks = np.zeros(values.shape[:2], ACTIVATION_BLOCK)
     blocks["scale"] = np.abs(values).max(axis=-1) / np.float32(127)
-    inverse = np.divide(1, blocks["scale"], out=np.zeros_like(blocks["scale"]), where=blocks["scale"] > 1e-30)
+    blocks["scale"][blocks["scale"] <= 1e-30] = 0  # Clear of the subnormals, which a GPU takes for zero.
+    inverse = np.divide(1, blocks["scale"], out=np.zeros_like(blocks["scale"]), where=blocks["scale"] > 0)
     blocks["values"] = np.rint(values * inverse[..., None])
     blocks["half_sums"] = blocks["values"].reshape(*blocks.shape, 2, -1).sum(axis=-1)
     blocks["scaled_sum"] = blocks["scale"] * blocks["half_sums"].sum(axis=-1).astype(np.float32)

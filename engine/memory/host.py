@@ -71,6 +71,9 @@ class HostBuffer:
     def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
         return self.bytes[offset : offset + nbytes].copy()
 
+    def write(self, offset: int, data: NDArray[np.uint8]) -> None:
+        self.bytes[offset : offset + data.size] = data
+
     def copy_from(self, offset: int, source: Self, source_offset: int, nbytes: int) -> None:
         self.bytes[offset : offset + nbytes] = source.bytes[source_offset : source_offset + nbytes]
 

@@ -19,6 +19,8 @@ class Item(StrEnum):
     TARGET = "target"
     KV = "kv"
     SCRATCH = "scratch"
+    INPUTS = "inputs"
+    GRAPHS = "graphs"
 
 
 class Buffer(Protocol):
@@ -29,6 +31,8 @@ class Buffer(Protocol):
 
     def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
         """A copy, on the host."""
+
+    def write(self, offset: int, data: NDArray[np.uint8]) -> None: ...
 
     def copy_from(self, offset: int, source: Self, source_offset: int, nbytes: int) -> None: ...
 

@@ -1,5 +1,6 @@
 """One model's memory on one device: weights, KV pages and scratch, and what any step would cost in them."""
 
+from engine.memory.footprint import Footprint
 from engine.memory.ledger import Item, Lease, Ledger, Shortfall
 from engine.memory.pages import PagePool
 from engine.models.model import Model
@@ -7,17 +8,26 @@ from engine.programs.program import Shape
 
 
 class MemoryPool:
-    def __init__(self, ledger: Ledger, model: Model) -> None:
+    def __init__(self, ledger: Ledger, model: Model, footprint: Footprint) -> None:
         self.ledger = ledger
         self.pages = PagePool(ledger, model.page_bytes)
         self.weights: list[Lease] = []  # One for each of the model's groups, so that layers can come and go singly.
         self.scratch: Lease | None = None
-        self._model = model
+        self.standing: dict[Item, Lease] = {}
+        self._model, self._footprint = model, footprint
+        self._standing_sizes = {
+            item: ledger.charge(nbytes) for item, nbytes in footprint.standing(model.op_count).items()
+        }
+        self._scratch_sizes: dict[Shape, int] = {}
         self._weight_sizes = [ledger.charge(group.nbytes) for group in model.weight_groups]
         self.weight_bytes = sum(self._weight_sizes)
 
     def scratch_bytes(self, shape: Shape) -> int:
-        return self.ledger.charge(self._model.program(shape).scratch_bytes)
+        if shape not in self._scratch_sizes:
+            program = self._model.program(shape)
+            nbytes = program.scratch_bytes + self._footprint.workspace_bytes(program)
+            self._scratch_sizes[shape] = self.ledger.charge(nbytes)
+        return self._scratch_sizes[shape]
 
     def cost(self, pages: int, shape: Shape) -> dict[Item, int]:
         """All that is held while a step of this shape runs, with this many pages live."""
@@ -25,10 +35,20 @@ class MemoryPool:
             Item.TARGET: self.weight_bytes,
             Item.KV: self.pages.bytes_for(pages),
             Item.SCRATCH: self.scratch_bytes(shape),
+            **self._standing_sizes,
         }
 
     def shortfall(self, pages: int, shape: Shape) -> Shortfall | None:
         return self.ledger.shortfall(self.cost(pages, shape))
+
+    def lease_standing(self) -> None:
+        for item, nbytes in self._standing_sizes.items():
+            if item not in self.standing:
+                [self.standing[item]] = self.ledger.take(item, [nbytes])
+
+    def release_standing(self) -> None:
+        while self.standing:
+            self.ledger.release(self.standing.popitem()[1])
 
     def lease_weights(self) -> None:
         self.weights = self.ledger.take(Item.TARGET, self._weight_sizes)

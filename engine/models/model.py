@@ -39,6 +39,7 @@ class Model:
         self.logits = decoder.logits(step, step.select_outputs(hidden))
         self.picks = step.sample(self.logits)
         self._sampling_ops = tuple(step.ops)
+        self.op_count = len(step.ops)
         self._programs: dict[Shape, Program] = {}
 
     def program(self, shape: Shape) -> Program:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from engine.programs.operands import ALIGNMENT_BYTES, Extent, Rows
-from engine.programs.ops import Op, scratch_of
+from engine.programs.ops import Op, Quantise, scratch_of
 from engine.units import round_up
 
 
@@ -27,9 +27,11 @@ class Shape(NamedTuple):
     def holding(cls, rows: int, outputs: int) -> Self:
         return cls(bucket(rows), bucket(outputs))
 
+    def rows_of(self, scratch: Rows) -> int:
+        return self.rows if scratch.extent is Extent.ROWS else self.outputs
+
     def nbytes(self, scratch: Rows) -> int:
-        count = self.rows if scratch.extent is Extent.ROWS else self.outputs
-        return round_up(count * scratch.row_bytes, ALIGNMENT_BYTES)
+        return round_up(self.rows_of(scratch) * scratch.row_bytes, ALIGNMENT_BYTES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,9 @@ def lay_out(ops: Sequence[Op], shape: Shape) -> Program:
 
     Nothing is placed after the last operation, so that one's operands can be read once the step has run.
     """
-    last_use = {scratch: index for index, op in enumerate(ops) for scratch in scratch_of(op)}
+    # A backend may fuse a quantisation into the operation before it, whose inputs must then outlive both.
+    fused = {index - 1 for index, op in enumerate(ops) if isinstance(op, Quantise)}
+    last_use = {scratch: index + (index in fused) for index, op in enumerate(ops) for scratch in scratch_of(op)}
     offsets: dict[Rows, int] = {}
     live: dict[Rows, tuple[int, int]] = {}
     scratch_bytes = 0

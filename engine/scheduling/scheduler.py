@@ -119,12 +119,15 @@ class Scheduler:
             self._turn_away(youngest, Unserved(Trouble.MEMORY_TAKEN, message, retry_after_s=MEMORY_RETRY_AFTER_S))
         self._end_turn()
 
-    def fault(self) -> None:
-        """The device failed, and whatever the step was writing cannot be trusted."""
+    def fault(self, *, fatal: bool = False) -> None:
+        """The device failed, so whatever the step was writing cannot be trusted. If `fatal`, nor can anything else."""
         assert self._step is not None
         error = Unserved(Trouble.FAULT, "the device failed during this request; the server's log has the cause")
-        for job in self._step.rows:
-            self.dismiss(job, Exit(Event.FAILED, error.trouble, error))
+        for job in [*self.running, *self.waiting] if fatal else self._step.rows:
+            if job.owner.promised or not fatal:
+                self.dismiss(job, Exit(Event.FAILED, error.trouble, error))
+        if fatal:
+            self.close(cut_short=True)  # Those that have not begun are told to try again.
         self._end_turn()
 
     # The moves when memory is short, in order: hold newcomers, shrink the chunk, preempt the youngest.

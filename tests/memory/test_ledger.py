@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import EngineSettings, MemoryLimit, StartupError
-from engine.memory.budget import open_ledger
-from engine.memory.host import HostBuffer, host_capacity
+from engine.memory.budget import budget_bytes
+from engine.memory.host import Capacity, HostBuffer, host_capacity
 from engine.memory.ledger import Item, Ledger, Shortfall
 from engine.memory.pages import PagePool
 from engine.units import GIB, KIB, MIB
@@ -109,13 +109,12 @@ def test_a_control_groups_limit_counts_and_its_page_cache_is_free(tmp_path, file
 
 
 def test_budgets():
-    def budget(*limits, **options):
-        return open_ledger(EngineSettings(model="", memory=limits, **options)).budget_bytes
+    def budget(device, *limits):
+        return budget_bytes(EngineSettings(model="", memory=limits), device, lambda: Capacity(24 * GIB, 20 * GIB))
 
-    host = host_capacity()
-    assert 0.8 * host.free_bytes - 200 * MIB < budget() < host.free_bytes - 200 * MIB
-    assert budget(MemoryLimit(0.5)) == host.total_bytes // 2
-    assert budget(MemoryLimit(GIB, "cpu")) == GIB
-    assert budget(MemoryLimit(22 * GIB), device="cuda") == 22 * GIB
+    assert budget("cpu") == 19 * GIB - 200 * MIB
+    assert budget("cuda:0") == 20 * GIB - 256 * MIB
+    assert budget("cpu", MemoryLimit(0.5)) == 12 * GIB
+    assert budget("cpu", MemoryLimit(GIB, "cpu")) == budget("cuda:0", MemoryLimit(GIB, "cuda")) == GIB
     with pytest.raises(StartupError, match="names cuda:1"):
-        budget(MemoryLimit(GIB, "cuda:1"))
+        budget("cuda:0", MemoryLimit(GIB, "cuda:1"))

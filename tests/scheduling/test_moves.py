@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import EngineSettings, MemoryLimit, Trouble, plan
-from engine.memory.budget import open_ledger
+from engine.memory.footprint import Footprint
+from engine.memory.ledger import Ledger
 from engine.programs.program import Shape
 from engine.units import MIB
 from statemachine import State
@@ -13,8 +14,10 @@ from tests.support.simulation import Simulation
 
 
 def scene(model, memory_mib=64, **options):
-    configuration = EngineSettings(model=str(model.file.path), memory=(MemoryLimit(memory_mib * MIB),), **options)
-    return Simulation(model, configuration, open_ledger(configuration))
+    configuration = EngineSettings(
+        model=str(model.file.path), device="cpu", memory=(MemoryLimit(memory_mib * MIB),), **options
+    )
+    return Simulation(model, configuration, Ledger("cpu", memory_mib * MIB, Footprint.granule_bytes))
 
 
 def path(client):

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from engine.backends.device import Bindings
 from engine.files import ModelFile
 from engine.memory.ledger import Ledger
 from engine.memory.pool import MemoryPool
@@ -17,7 +16,7 @@ from engine.units import ceil_div
 class Reader:
     def __init__(self, path, device):
         self.model, self.device = Model(ModelFile(path)), device
-        self.pool = MemoryPool(Ledger("test", 2**40, 4096), self.model)
+        self.pool = MemoryPool(Ledger("test", 2**40, 4096), self.model, device.footprint)
         self.runner = Runner(self.model, self.pool, device)
         self.sequences = {}
 
@@ -44,7 +43,7 @@ class Reader:
         self.pool.lease_scratch(program.shape)
         self.runner.back()
         scratch, logits = self.pool.scratch.buffer, self.model.logits
-        self.device.run(program, Bindings(scratch, [lease.buffer for lease in self.pool.weights]), batch)
+        self.device.run(program, self.runner.bindings(), batch)
         return scratch.read(program.offsets[logits], rows * logits.row_bytes).view(np.float32).reshape(rows, -1)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from engine.assembly import Assembly
 from engine.errors import Trouble
+from engine.memory.footprint import Footprint
 from engine.memory.ledger import Item, Ledger
 from engine.programs.operands import PAGE_TOKENS
 from engine.request import Sampling
@@ -146,7 +147,7 @@ class Simulation:
         self.seen = Counter()  # What happened, so that a test can tell that the hard cases were reached.
         self.excuses = set()  # Troubles from outside that have occurred, and so may end a stream.
         self.trace, self.clients = [], []
-        self.parts = Assembly(model, ledger, settings, self._log, lambda: self.now_s)
+        self.parts = Assembly(model, ledger, Footprint(), settings, self._log, lambda: self.now_s)
         self.scheduler = self.parts.scheduler
         self.device = FakeDevice(model, ledger.budget_bytes)
         self.runner = Runner(model, self.parts.pool, self.device)

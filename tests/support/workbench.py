@@ -52,9 +52,12 @@ class Bench:
         self.ledger = Ledger("bench", 2**40, 4096)
         self.guarded = []
         self.weights = []
+        self.inputs = None
+        if nbytes := device.footprint.standing(0).get(Item.INPUTS):
+            self.inputs = self._lease([(0, nbytes)]).buffer
         for weight, content in (weights.contents if weights else {}).items():
             buffer = self._lease([(weight.offset, weight.nbytes)]).buffer
-            buffer.bytes[weight.offset :][: weight.nbytes] = 0  # As a fresh lease is, for a last panel's padding.
+            buffer.write(weight.offset, np.zeros(weight.nbytes, np.uint8))  # As a fresh one is, for a panel's padding.
             device.upload(weight, np.split(content, [64]) if len(content) > 64 else [content], buffer)
             self.weights.append(buffer)
 
@@ -82,13 +85,14 @@ class Bench:
         for rows in dict.fromkeys(rows for op in ops for rows in scratch_of(op)):
             spans[rows] = (round_up(end + GUARD_BYTES, 256), counts[rows.extent] * rows.row_bytes)
             end = sum(spans[rows])
-        scratch = self._lease(list(spans.values())).buffer
-        for rows, values in inputs.items():
-            offset, nbytes = spans[rows]
-            scratch.bytes[offset : offset + nbytes] = np.ascontiguousarray(values, np.float32).ravel().view(np.uint8)
         offsets = {rows: offset for rows, (offset, _) in spans.items()}
-        program = Program(Shape.holding(len(batch.rows), len(batch.draws)), ops, offsets, end)
-        self.device.run(program, Bindings(scratch, self.weights), batch)
+        shape = Shape.holding(len(batch.rows), len(batch.draws))
+        program = Program(shape, ops, offsets, round_up(end + GUARD_BYTES, 256))
+        workspace = (program.scratch_bytes, self.device.footprint.workspace_bytes(program))
+        scratch = self._lease([*spans.values(), workspace]).buffer
+        for rows, values in inputs.items():
+            scratch.write(offsets[rows], np.ascontiguousarray(values, np.float32).ravel().view(np.uint8))
+        self.device.run(program, Bindings(scratch, self.weights, self.inputs), batch)
 
         out = ops[-1].out
         result = scratch.read(*spans[out]).view(out.format.value)
@@ -99,7 +103,8 @@ class Bench:
     def _lease(self, spans):
         [lease] = self.ledger.take(Item.SCRATCH, [max(map(sum, spans)) + GUARD_BYTES])
         self.ledger.back(self.device.allocate)
-        lease.buffer.bytes[:] = POISON
+        lease.buffer.write(0, np.full(lease.nbytes, POISON, np.uint8))
+        lease.buffer.read(0, 1)  # So that the write has landed before the guards go up.
         _sanitizer("poison", lease.buffer.address, lease.nbytes)
         for offset, nbytes in spans:
             _sanitizer("unpoison", lease.buffer.address + offset, nbytes)

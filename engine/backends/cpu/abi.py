@@ -1,31 +1,13 @@
-"""The compiled kernels, and the records of native/program.h."""
+"""The compiled kernels, and the Step of native/program.h."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
-from enum import IntEnum
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_void_p
 from importlib.util import find_spec
 
+from engine.backends.records import Op
 from engine.errors import StartupError
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # Fastest first.
-
-
-class Kind(IntEnum):
-    EMBED, ANGLES, NORM, QUANTISE, PRODUCT, ROTATE, STORE, ATTEND, GATE, SELECT, SAMPLE = range(11)
-
-
-class Operand(ctypes.Structure):
-    _fields_ = (("lease", c_int64), ("offset", c_int64))
-
-
-class Op(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int32) for name in ("kind", "waits", "on_outputs", "accumulate", "type", "terms")),
-        *((name, c_int32) for name in ("x_width", "out_width", "kv_heads", "head_dim")),
-        ("scalar", c_float),
-        ("kv_offset", c_int64),
-        *((name, Operand) for name in ("x", "other", "weight", "out")),
-    )
 
 
 class Step(ctypes.Structure):

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from engine.backends.cpu import abi
 from engine.backends.cpu.lowering import lower
-from engine.backends.device import Bindings
+from engine.backends.device import Bindings, HostDevice
 from engine.errors import StartupError
-from engine.memory.host import HostBuffer
-from engine.memory.ledger import Buffer, Lease
+from engine.memory.ledger import Buffer
 from engine.programs.batch import ADJUSTMENT, DRAW, ROW, Batch
 from engine.programs.operands import Matrix, Weight
 from engine.programs.program import Program
@@ -26,7 +25,7 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-class CpuDevice:
+class CpuDevice(HostDevice):
     def __init__(
         self, threads: int | None = None, instruction_set: str | None = None, library: ctypes.CDLL | None = None
     ) -> None:
@@ -41,9 +40,6 @@ class CpuDevice:
             raise StartupError(f"the system will not start {self._threads} threads: lower --threads")
         self._lowered = cache(lower)
         self.description = f"cpu ({instruction_set}, {self._threads} threads)"
-
-    def allocate(self, lease: Lease) -> Buffer:
-        return HostBuffer(lease)
 
     def upload(self, weight: Weight, slices: Iterable[NDArray[np.uint8]], buffer: Buffer) -> None:
         address = buffer.address + weight.offset

@@ -1,4 +1,4 @@
-// A program as the kernels see it. abi.py mirrors these records, and engine/programs/ says what they mean.
+// A program as the kernels see it. records.py and abi.py mirror these records, and engine/programs/ says what they mean.
 #pragma once
 
 #include <stdbool.h>
@@ -26,10 +26,10 @@ typedef struct {
     int32_t type;  // Of a matrix: its GGUF id.
     int32_t terms;  // Of quantised activations: 1, or 2 with their residue.
     int32_t x_width, out_width;
-    int32_t kv_heads, head_dim;
+    int32_t kv_heads, head_dim, unused;
     float scalar;
     int64_t kv_offset;
-    Operand x, other, weight, out;
+    Operand x, other, weight, out, blocks;
 } Op;
 
 typedef struct {

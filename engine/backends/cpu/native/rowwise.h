@@ -39,7 +39,9 @@ INLINE void quantise_block(const float *x, ActivationBlock *block) {
     typedef int8_t Bytes __attribute__((vector_size(LANES)));
     Floats largest = {0};
     UNROLL for (int at = 0; at < BLOCK_VALUES; at += LANES) largest = larger(magnitude(load(x + at)), largest);
-    float scale = largest_lane(largest) / 127, inverse = scale > 1e-30f ? 1 / scale : 0;
+    float scale = largest_lane(largest) / 127;
+    if (!(scale > 1e-30f)) scale = 0;
+    float inverse = scale ? 1 / scale : 0;
     UNROLL for (int half = 0; half < 2; half++) {
         Floats sum = {0};
         UNROLL for (int at = 16 * half; at < 16 * half + 16; at += LANES) {
@@ -55,7 +57,7 @@ INLINE void quantise_block(const float *x, ActivationBlock *block) {
 }
 
 static void quantise(const Op *op, const Step *step, int item) {
-    ActivationBlock *out = resolve(step, op->out);
+    ActivationBlock *out = resolve(step, op->blocks);
     for (int block = 0; block < op->x_width / BLOCK_VALUES; block++)
         EACH_ROW_OF_RUN(row) {
             const float *x = row_of(step, op->x, op->x_width, row) + block * BLOCK_VALUES;

@@ -1,0 +1,104 @@
+"""A card as a device."""
+
+from collections.abc import Iterable
+from functools import cache, lru_cache, partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.backends import records
+from engine.backends.cpu import abi
+from engine.backends.cuda.buffers import STAGING_BYTES, CardBuffer, Staging
+from engine.backends.cuda.driver import Card, Handle
+from engine.backends.cuda.footprint import MOST_GRAPHS, CudaFootprint
+from engine.backends.cuda.inputs import STEP, Inputs
+from engine.backends.cuda.launches import Launch, launches_of
+from engine.backends.cuda.modules import OPTIONS, Module
+from engine.backends.device import Bindings
+from engine.memory.host import Capacity
+from engine.memory.ledger import Buffer, Lease
+from engine.programs.batch import Batch
+from engine.programs.operands import PANEL_ROWS, Matrix, Weight
+from engine.programs.program import Program
+from engine.units import round_up
+
+OP = np.dtype(records.Op)
+
+
+class CudaDevice:
+    footprint = CudaFootprint()
+
+    def __init__(self, ordinal: int = 0, *, graphs: bool = True) -> None:
+        self.card = Card(ordinal)
+        self.description = f"cuda:{ordinal} ({self.card.name})"
+        self._staging, self._inputs = Staging(self.card), Inputs(self.card)
+        self._library = abi.load_library()
+        self._uses_graphs = graphs
+        self._kernels = cache(self._compile)
+        self._graph = lru_cache(MOST_GRAPHS - 1)(self._capture)  # A new one is made before the oldest is dropped.
+
+    def warm_up(self, programs: Iterable[Program]) -> None:
+        """Compile these programs' kernels and run each on no rows, since the driver loads code on first use."""
+        empty_step = self.card.pin(STEP.size)
+        empty_step.bytes[:] = 0
+        distinct = {launch.kernel: launch for program in programs for launch in launches_of(program)}
+        for launch in distinct.values():
+            self._launch(launch._replace(grid=(1,), ops=(records.absent(),) * len(launch.ops)), empty_step.address)
+        self.card.wait()
+
+    def capacity(self) -> Capacity:
+        return self.card.capacity()
+
+    def allocate(self, lease: Lease) -> Buffer:
+        return CardBuffer(self._staging, lease)
+
+    def upload(self, weight: Weight, slices: Iterable[NDArray[np.uint8]], buffer: Buffer) -> None:
+        offset = weight.offset
+        for rows in slices:
+            if not isinstance(weight, Matrix):
+                buffer.write(offset, rows.ravel())
+                continue
+            row_bytes = rows.shape[1]
+            rows_at_once = STAGING_BYTES // (row_bytes * PANEL_ROWS) * PANEL_ROWS
+            for part in np.split(np.ascontiguousarray(rows), range(rows_at_once, len(rows), rows_at_once)):
+                nbytes = round_up(len(part), PANEL_ROWS) * row_bytes
+                self._staging.send(buffer.address + offset, nbytes, partial(self._interleave, weight, part))
+                offset += nbytes
+
+    def run(self, program: Program, bindings: Bindings, batch: Batch) -> None:
+        assert len(batch.rows) <= program.shape.rows and len(batch.draws) <= program.shape.outputs
+        assert bindings.inputs is not None
+        graph = self._graph(program, bindings.inputs.address) if self._uses_graphs else None
+        step_address = self._inputs.send(bindings, batch)
+        if graph is None:
+            self._launch_all(launches_of(program), step_address)
+        else:
+            self.card.replay(graph)
+        self.card.wait()
+
+    def close(self) -> None:
+        self._graph.cache_clear()
+
+    def _interleave(self, matrix: Matrix, rows: NDArray[np.uint8], target: NDArray[np.uint8]) -> None:
+        if len(rows) % PANEL_ROWS:
+            target[-PANEL_ROWS * rows.shape[1] :] = 0
+        self._library.interleave(matrix.type.gguf_id, rows.ctypes.data, target.ctypes.data, len(rows), matrix.columns)
+
+    def _compile(self, module: Module) -> dict[str, Handle]:
+        return self.card.compile(module.source, OPTIONS, module.kernels)
+
+    def _capture(self, program: Program, step_address: int) -> Handle:
+        """The graph holds no address but the Step's, so it stays right wherever weights, pages and scratch move."""
+        launches = launches_of(program)
+        for launch in launches:
+            self._kernels(launch.module)  # Nothing may be loaded during a capture.
+        return self.card.capture(partial(self._launch_all, launches, step_address))
+
+    def _launch_all(self, launches: Iterable[Launch], step_address: int) -> None:
+        for launch in launches:
+            self._launch(launch, step_address)
+
+    def _launch(self, launch: Launch, step_address: int) -> None:
+        kernel, shared_bytes = self._kernels(launch.module)[launch.kernel], launch.module.kernels[launch.kernel]
+        by_value = (np.frombuffer(bytes(op), OP) for op in launch.ops)  # As CuPy passes an array of one element.
+        self.card.launch(kernel, launch.grid, launch.threads, (*by_value, np.uint64(step_address)), shared_bytes)

@@ -1,0 +1,63 @@
+"""All that changes from one replay of a graph to the next, packed as the Step of kernels/step.cuh."""
+
+import struct
+from itertools import groupby
+
+import numpy as np
+
+from engine.backends.cuda.driver import Card
+from engine.backends.cuda.footprint import INPUT_BYTES
+from engine.backends.device import Bindings
+from engine.programs.batch import ADJUSTMENT, DRAW, ROW, Batch
+from engine.units import round_up
+
+STEP = struct.Struct("5Q4i")
+
+
+class Inputs:
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._pinned = card.pin(INPUT_BYTES)
+
+    def send(self, bindings: Bindings, batch: Batch) -> int:
+        """Queue one copy, and return the Step's address. The previous step must have landed.
+
+        What does not fit the lease (millions of penalised tokens, say) is read by the kernels from pinned memory.
+        """
+        assert bindings.inputs is not None
+        runs = _runs(batch)
+        leases = np.array([buffer.address for buffer in (bindings.scratch, *bindings.weights)], np.uint64)
+        sections = (
+            np.array(batch.rows, ROW),
+            np.array(runs, np.int32),
+            np.array(batch.draws, DRAW),
+            np.array([page.address for page in batch.pages], np.uint64),
+            np.array(batch.adjustments, ADJUSTMENT),
+        )
+        packed, spans = bytearray(STEP.size) + leases.tobytes(), []
+        copied_bytes = len(packed)
+        for section in sections:
+            start = round_up(len(packed), 16)
+            packed += bytes(start - len(packed)) + section.tobytes()
+            spans.append((start, len(packed)))
+            if len(packed) <= INPUT_BYTES:
+                copied_bytes = len(packed)
+        if len(packed) > self._pinned.bytes.size:
+            self._pinned = self._card.pin(2 * len(packed))
+
+        on_card, on_host = bindings.inputs.address, self._pinned.address
+        addresses = [(on_card if end <= copied_bytes else on_host) + start for start, end in spans]
+        STEP.pack_into(packed, 0, *addresses, len(batch.rows), len(runs), len(batch.draws), 0)
+        self._pinned.bytes[: len(packed)] = np.frombuffer(packed, np.uint8)
+        self._card.copy(on_card, on_host, copied_bytes)
+        return on_card
+
+
+def _runs(batch: Batch) -> list[tuple[int, int, bool]]:
+    """For each sequence: its first row, how many it has, and whether they branch."""
+    runs, first_row = [], 0
+    for _, group in groupby(batch.rows, key=lambda row: row.first_page):
+        rows = list(group)
+        runs.append((first_row, len(rows), any(row.slot != row.position for row in rows)))
+        first_row += len(rows)
+    return runs

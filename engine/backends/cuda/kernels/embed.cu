@@ -1,0 +1,27 @@
+// out = table[token], from the same panels that a tied output head multiplies by.
+//   Shapes:  table [vocabulary, out_width] in panels; out f32.
+//   Work:    a block for each row. A thread decodes a word of the token and its three neighbours, and keeps one.
+//   Limit:   latency. It is one small launch a step.
+//   Checked: against ops.Embed in the oracle.
+template <class Type> KERNEL(256) embed(Op op, const Step* step) {
+    if ((int)blockIdx.x >= step->row_count) return;
+    int token = step->rows[blockIdx.x].token, row = token % PANEL_ROWS, width = op.out_width;
+    const u8* table = resolve<u8>(step, op.weight);
+    float* out = row_of(step, op.out, width, blockIdx.x);
+    if constexpr (Type::GROUPS == 0) {
+        for (int column = threadIdx.x; column < width; column += blockDim.x) {
+            float values[4];
+            Type::values(block_of<Type>(table, width, token / PANEL_ROWS, column), row / 4 * 4, values);
+            out[column] = one_of(values, row % 4);
+        }
+    } else {
+        for (int word = threadIdx.x; word < width / 4; word += blockDim.x) {
+            Block block = block_of<Type>(table, width, token / PANEL_ROWS, word / 8 / Type::GROUPS);
+            int group = word / 8 % Type::GROUPS, half = word / 4 % 2;
+            u32 q = one_of(Type::weights(block, group, half, word % 4, row / 4 * 4).of_row, row % 4);
+            Scales scales = Type::scales(block, group, row);
+            float scale = Type::SCALE_PER_HALF && half ? scales.scale[1] : scales.scale[0];
+            UNROLL for (int at = 0; at < 4; at++) out[4 * word + at] = scale * (signed char)(q >> 8 * at) + scales.offset;
+        }
+    }
+}

@@ -1,0 +1,86 @@
+// Every line of inline PTX. The emulator in tests/ has a twin of each wrapper, and skips this file's guarded part.
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#ifdef __CUDACC__
+#define DEV __device__ __forceinline__
+
+extern __shared__ __align__(16) u8 dynamic_shared_bytes[];
+DEV u8* dynamic_shared() { return dynamic_shared_bytes; }
+DEV u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+DEV float h2f(u16 half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+DEV u16 f2h(float value) {
+    u16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+}
+
+// Four 8 x 8 matrices of f16. Lane 8 m + j gives the address of row j of matrix m, which lands in register m.
+DEV void ldmatrix4(u32 (&r)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+DEV void ldmatrix4_trans(u32 (&r)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// c += a b: f16 m16n8k16 for a float c, and s8 m16n8k32 for an int c. With g = lane / 4, t = lane % 4, and E elements
+// to a register, a[r] is row g + 8 (r % 2) from k = E t + 4 E (r / 2); b0 and b1 are column g from k = E t and
+// E t + 4 E; and c[r] is row g + 8 (r / 2), column 2 t + r % 2.
+#if __CUDA_ARCH__ >= 800
+DEV void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+                 " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEV void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+                 : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEV void copy16_async(void* shared, const void* global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+DEV void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEV void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+#else  // Turing has only the smaller tiles, and no asynchronous copy.
+DEV void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#pragma unroll
+    for (int k = 0; k < 2; k++)
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(k ? b1 : b0));
+}
+
+DEV void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#pragma unroll
+    for (int r = 0; r < 4; r++)
+        asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+                     : "+r"(c[r % 2 * 2]), "+r"(c[r % 2 * 2 + 1])
+                     : "r"(a[r]), "r"(r / 2 ? b1 : b0));
+}
+
+DEV void copy16_async(void* shared, const void* global) { *(uint4*)shared = __ldg((const uint4*)global); }
+DEV void copy_commit() {}
+template <int PENDING> DEV void copy_wait() {}
+#endif
+#endif

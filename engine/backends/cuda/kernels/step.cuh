@@ -1,0 +1,125 @@
+// What every kernel is given. An Op is frozen into the graph; all that changes between replays is in the Step, which
+// lies in device memory. records.py and inputs.py mirror these records, and engine/programs/ says what they mean.
+#define UNROLL _Pragma("unroll")
+#define KERNEL(threads) __global__ void __launch_bounds__(threads)
+
+constexpr int WARP = 32, PANEL_ROWS = 32, PAGE_TOKENS = 64, BLOCK_VALUES = 32;
+constexpr u32 ALL_LANES = ~0u;
+
+struct Operand {
+    i64 lease;  // An index into the step's addresses, or -1 for an operand that is absent.
+    i64 offset;
+};
+
+struct Op {
+    int kind, waits;
+    int on_outputs;  // Whether it has a row for each draw, not for each row of the step.
+    int accumulate, type;
+    int terms;  // Of quantised activations: 1, or 2 with their residue.
+    int x_width, out_width;
+    int kv_heads, head_dim, unused;
+    float scalar;
+    i64 kv_offset;
+    Operand x, other, weight, out;
+    Operand blocks;  // Where `out` also goes, quantised.
+};
+
+struct Row {
+    int token, position, slot, parent, first_page;
+};
+
+// The rows of one sequence.
+struct Run {
+    int first_row, rows, is_tree;
+};
+
+struct Draw {
+    u64 seed;
+    int row;
+    float temperature;
+    int top_k;
+    float top_p, min_p;
+    int first_adjustment, adjustment_count;
+};
+
+struct Adjustment {
+    int token;
+    float penalty, shift;
+};
+
+// Followed at once by the address of each lease, so that an operand is one load away.
+struct Step {
+    const Row* rows;
+    const Run* runs;
+    const Draw* draws;
+    u8* const* pages;
+    const Adjustment* adjustments;
+    int row_count, run_count, draw_count, unused;
+};
+
+// Stored [block of columns][row][term].
+struct alignas(16) ActivationBlock {
+    u32 words[BLOCK_VALUES / 4];
+    float scale, scaled_sum;
+    int half_sums[2];
+};
+
+template <class T = float> DEV T* resolve(const Step* step, Operand operand) {
+    return operand.lease < 0 ? nullptr : (T*)(__ldg((const u64*)(step + 1) + operand.lease) + operand.offset);
+}
+
+DEV float* row_of(const Step* step, Operand operand, int width, int row) {
+    return resolve(step, operand) + (i64)row * width;
+}
+
+DEV int live_rows(const Op& op, const Step* step) { return op.on_outputs ? step->draw_count : step->row_count; }
+DEV int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+DEV int lane_id() { return threadIdx.x % WARP; }
+DEV int warp_id() { return threadIdx.x / WARP; }
+DEV float minus_infinity() { return __uint_as_float(0xff800000); }
+DEV u16 saturated(float value) { return f2h(fminf(fmaxf(value, -65504.f), 65504.f)); }
+
+struct Sum {
+    template <class T> DEV T operator()(T a, T b) const { return a + b; }
+};
+
+struct Largest {
+    template <class T> DEV T operator()(T a, T b) const { return b > a ? b : a; }
+};
+
+// Over each LANES neighbouring lanes. All of them get the result, in the same bits.
+template <int LANES = WARP, class T, class Combine> DEV T across_lanes(T value, Combine combine) {
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2)
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+template <int THREADS, class T, class Combine> DEV T across_block(T value, Combine combine) {
+    __shared__ T of_warp[THREADS / WARP];
+    value = across_lanes(value, combine);
+    if (lane_id() == 0) of_warp[warp_id()] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < THREADS / WARP; warp++) value = combine(value, of_warp[warp]);
+    __syncthreads();  // The next call writes the same array.
+    return value;
+}
+
+// A whole warp gives 32 consecutive values of a row of `out`, and they are stored as op.blocks asks, if it does.
+DEV void store_quantised(const Op& op, const Step* step, int row, int column, float value) {
+    if (op.blocks.lease < 0) return;
+    ActivationBlock* block = resolve<ActivationBlock>(step, op.blocks) +
+                             ((i64)(column / BLOCK_VALUES) * live_rows(op, step) + row) * op.terms;
+    for (int term = 0; term < op.terms; term++, block++) {
+        float scale = across_lanes(fabsf(value), Largest()) / 127;
+        if (!(scale > 1e-30f)) scale = 0;
+        float rounded = rintf(value * (scale ? 1 / scale : 0));
+        int half_sum = across_lanes<16>((int)rounded, Sum()), other_half = __shfl_xor_sync(ALL_LANES, half_sum, 16);
+        ((signed char*)block->words)[lane_id()] = (int)rounded;
+        if (lane_id() == 0) {
+            block->scale = scale, block->scaled_sum = scale * (half_sum + other_half);
+            block->half_sums[0] = half_sum, block->half_sums[1] = other_half;
+        }
+        value -= scale * rounded;
+    }
+}

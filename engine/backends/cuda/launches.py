@@ -1,0 +1,127 @@
+"""A program as kernel launches: which operations fuse, which kernel takes each, and on what grid.
+
+Grids are sized for the program's shape. Blocks that find no live row return at once.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple, assert_never
+
+from engine.backends import records
+from engine.backends.cuda.footprint import SPLITS, splits_context
+from engine.backends.cuda.modules import COMMON, Module, attention_module, padded_head_dim, weights_module
+from engine.programs import ops
+from engine.programs.operands import PANEL_ROWS, Rows
+from engine.programs.program import Program
+from engine.units import ceil_div
+
+THREADS = 256
+WIDE_THREADS = 512  # For kernels that have a whole row to one block.
+TILE_THREADS, TILE_PANELS, TILE_ROWS, TILE_QUERIES = 128, 4, 64, 64
+LEAST_TILE_BLOCKS = 8  # So that several streams are attended to at once.
+
+
+class Launch(NamedTuple):
+    module: Module
+    kernel: str
+    grid: tuple[int, ...]
+    threads: int
+    ops: tuple[records.Op, ...]  # The kernel's arguments, before the step.
+
+
+def launches_of(program: Program) -> list[Launch]:
+    return list(_Lowering(program))
+
+
+class _Lowering:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.pending = deque(program.ops)
+
+    def __iter__(self) -> Iterator[Launch]:
+        while self.pending:
+            match op := self.pending.popleft():
+                case ops.Embed():
+                    module, kernel = weights_module(op.table.type), f"embed<{op.table.type.name}>"
+                    yield Launch(module, kernel, (self.rows(op.out),), THREADS, (self.record(op),))
+                case ops.Angles():
+                    yield self.by_value(COMMON, "angles", op.out, self.record(op))
+                case ops.Norm():
+                    yield Launch(COMMON, "rms_norm", (self.rows(op.out),), WIDE_THREADS, (self.with_quantise(op),))
+                case ops.Quantise():
+                    yield self.by_value(COMMON, "quantise", op.x, self.record(op))
+                case ops.Product():
+                    yield self.product(op)
+                case ops.Rotate() | ops.Store():
+                    yield self.rotate_and_store(op)
+                case ops.Attend():
+                    yield from self.attend(op)
+                case ops.Gate():
+                    yield self.by_value(COMMON, "gate", op.out, self.with_quantise(op))
+                case ops.Select():
+                    yield self.by_value(COMMON, "select_outputs", op.out, self.record(op))
+                case ops.Sample():
+                    yield Launch(COMMON, "sample", (self.rows(op.out),), WIDE_THREADS, (self.record(op),))
+                case _:
+                    assert_never(op)
+
+    def rows(self, scratch: Rows) -> int:
+        return self.program.shape.rows_of(scratch)
+
+    def record(self, op: ops.Op) -> records.Op:
+        return records.record(self.program, op)
+
+    def by_value(self, module: Module, kernel: str, scratch: Rows, record: records.Op) -> Launch:
+        return Launch(module, kernel, (self.rows(scratch), ceil_div(scratch.width, THREADS)), THREADS, (record,))
+
+    def with_quantise(self, op: ops.Op) -> records.Op:
+        """The record of `op`, which takes over the next operation if that quantises its result."""
+        record = self.record(op)
+        if self.pending and isinstance(self.pending[0], ops.Quantise) and self.pending[0].x is op.out:
+            quantise = self.record(self.pending.popleft())
+            record.blocks, record.terms = quantise.blocks, quantise.terms
+        return record
+
+    def product(self, op: ops.Product) -> Launch:
+        name, rows, panels = op.weight.type.name, self.rows(op.x) * op.x.terms, ceil_div(op.weight.rows, PANEL_ROWS)
+        threads = THREADS
+        if op.weight.type.is_float:
+            block_rows = 1 if rows == 1 else 8
+            kernel = f"product_float<{name}, {block_rows}>"
+        elif rows <= 2:
+            block_rows, kernel = rows, f"product_dp4a<{name}, {rows}>"
+        elif rows <= 64:
+            block_rows = 8 if rows <= 8 else 16 if rows <= 16 else 32
+            kernel = f"product_mma<{name}, {block_rows // 8}>"
+        else:
+            block_rows, kernel = TILE_ROWS, f"product_tiled<{name}>"
+            panels, threads = ceil_div(panels, TILE_PANELS), TILE_THREADS
+        # Blocks that read the same weights are neighbours, so that all but the first find them in the cache.
+        grid = (ceil_div(rows, block_rows), panels)
+        return Launch(weights_module(op.weight.type), kernel, grid, threads, (self.record(op),))
+
+    def rotate_and_store(self, first: ops.Rotate | ops.Store) -> Launch:
+        head_dim = first.head_dim if isinstance(first, ops.Rotate) else first.out.head_dim
+        self.pending.appendleft(first)
+        fused = [records.absent() for _ in range(3)]
+        for index in range(3):
+            match self.pending[0] if self.pending else None:
+                case ops.Rotate() as op if index < 2 and op.head_dim == head_dim:
+                    fused[index] = self.record(self.pending.popleft())
+                case ops.Store() as op if index == 2 and op.out.head_dim == head_dim:
+                    fused[index] = self.record(self.pending.popleft())
+        heads = max(fused[0].out_width, fused[1].out_width, fused[2].x_width) // head_dim
+        grid = (self.program.shape.rows, ceil_div(heads * ceil_div(head_dim, 2), THREADS))
+        return Launch(COMMON, "rotate_and_store", grid, THREADS, tuple(fused))
+
+    def attend(self, op: ops.Attend) -> Iterator[Launch]:
+        padded_dim, rows, split = padded_head_dim(op.kv.head_dim), self.rows(op.out), splits_context(self.program)
+        module = attention_module(padded_dim)
+        record = self.with_quantise(op) if split else self.record(op)
+        if split:
+            record.other = records.Operand(records.SCRATCH_LEASE, self.program.scratch_bytes)
+        tiles = ceil_div(rows * op.out.width // (op.kv.heads * op.kv.head_dim), TILE_QUERIES)
+        grid = (max(tiles, min(rows, LEAST_TILE_BLOCKS)), op.kv.heads, SPLITS if split else 1)
+        yield Launch(module, f"attend<{padded_dim}>", grid, TILE_THREADS, (record,))
+        if split:
+            yield self.by_value(module, "merge_splits", op.out, record)

@@ -1,0 +1,62 @@
+"""The kernels, grouped into modules, so that a model compiles only what it uses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from engine.files.blocks import BLOCK_TYPES, BlockType
+from engine.programs.operands import PAGE_TOKENS
+
+# The numerics contract depends on the compiler fusing no multiplication and addition by itself.
+OPTIONS = ("--fmad=false",)
+PADDED_HEAD_DIMS = (64, 128, 256)
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    name: str
+    files: tuple[str, ...]
+    kernels: Mapping[str, int]  # Each one's name expression, and its bytes of dynamic shared memory.
+
+    @property
+    def source(self) -> str:
+        """Pasted together, because CuPy's cache does not notice a change in a file that is included."""
+        folder = files(__package__) / "kernels"
+        return "".join(
+            f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in ("ptx.cuh", "step.cuh", *self.files)
+        )
+
+
+COMMON = Module(
+    "common",
+    ("rowwise.cu", "sample.cu"),
+    dict.fromkeys(("rms_norm", "gate", "quantise", "select_outputs", "angles", "rotate_and_store", "sample"), 0),
+)
+
+
+@cache
+def weights_module(block_type: BlockType) -> Module:
+    if block_type.is_float:
+        variants = ["product_float<{}, 1>", "product_float<{}, 8>"]
+    else:
+        variants = ["product_dp4a<{}, 1>", "product_dp4a<{}, 2>", "product_tiled<{}>"]
+        variants += ["product_mma<{}, 1>", "product_mma<{}, 2>", "product_mma<{}, 4>"]
+    kernels = {variant.format(block_type.name): 0 for variant in ("embed<{}>", *variants)}
+    return Module(block_type.name, ("decoders.cuh", "embed.cu", "products.cu"), kernels)
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return next(padded for padded in PADDED_HEAD_DIMS if padded >= head_dim)
+
+
+@cache
+def attention_module(padded_dim: int) -> Module:
+    shared_bytes = 3 * PAGE_TOKENS * (padded_dim + 8) * 2  # Queries, keys and values.
+    return Module(
+        f"attention{padded_dim}", ("attention.cu",), {f"attend<{padded_dim}>": shared_bytes, "merge_splits": 0}
+    )
+
+
+def all_modules() -> list[Module]:
+    return [COMMON, *map(attention_module, PADDED_HEAD_DIMS), *map(weights_module, BLOCK_TYPES)]

@@ -1,0 +1,91 @@
+"""An operation as kernels see it: one flat record, the same for C and for CUDA."""
+
+import ctypes
+from ctypes import c_float, c_int32, c_int64
+from enum import IntEnum
+from typing import assert_never
+
+from engine.programs import ops
+from engine.programs.operands import Extent, PagedKV, Rows, Weight
+from engine.programs.program import Program
+
+ABSENT, SCRATCH_LEASE, FIRST_WEIGHT_LEASE = -1, 0, 1
+OPERANDS = ("x", "other", "weight", "out", "blocks")
+
+
+class Kind(IntEnum):
+    EMBED, ANGLES, NORM, QUANTISE, PRODUCT, ROTATE, STORE, ATTEND, GATE, SELECT, SAMPLE = range(11)
+
+
+class Operand(ctypes.Structure):
+    _fields_ = (("lease", c_int64), ("offset", c_int64))
+
+
+class Op(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("kind", "waits", "on_outputs", "accumulate", "type", "terms")),
+        *((name, c_int32) for name in ("x_width", "out_width", "kv_heads", "head_dim", "unused")),
+        ("scalar", c_float),
+        ("kv_offset", c_int64),
+        *((name, Operand) for name in OPERANDS),
+    )
+
+
+def absent() -> Op:
+    """An operation with no operands."""
+    return Op(**dict.fromkeys(OPERANDS, Operand(ABSENT, 0)))
+
+
+def record(program: Program, op: ops.Op) -> Op:
+    def place(operand: Rows | Weight | None) -> Operand:
+        if operand is None:
+            return Operand(ABSENT, 0)
+        if isinstance(operand, Rows):
+            return Operand(SCRATCH_LEASE, program.offsets[operand])
+        return Operand(FIRST_WEIGHT_LEASE + operand.group, operand.offset)
+
+    def make(
+        kind: Kind,
+        x: Rows | None = None,
+        other: Rows | Weight | None = None,
+        weight: Weight | None = None,
+        kv: PagedKV | None = None,
+        **settings: object,
+    ) -> Op:
+        made = Op(kind, x=place(x), other=place(other), weight=place(weight), out=place(None), blocks=place(None))
+        if x:
+            made.x_width = x.width
+        if isinstance(op.out, Rows):
+            made.out, made.out_width, made.on_outputs = place(op.out), op.out.width, op.out.extent is Extent.OUTPUTS
+        if kv:
+            made.kv_heads, made.head_dim, made.kv_offset = kv.heads, kv.head_dim, kv.offset
+        for name, value in settings.items():
+            setattr(made, name, value)
+        return made
+
+    match op:
+        case ops.Embed():
+            return make(Kind.EMBED, weight=op.table, type=op.table.type.gguf_id)
+        case ops.Angles():
+            return make(Kind.ANGLES, other=op.divisors, weight=op.frequencies, scalar=op.magnitude)
+        case ops.Norm():
+            return make(Kind.NORM, op.x, weight=op.weight, scalar=op.epsilon)
+        case ops.Quantise():
+            return make(Kind.QUANTISE, op.x, blocks=place(op.out), terms=op.out.terms)
+        case ops.Product():
+            type_id, terms = op.weight.type.gguf_id, op.x.terms
+            return make(Kind.PRODUCT, op.x, op.bias, op.weight, type=type_id, terms=terms, accumulate=op.accumulate)
+        case ops.Rotate():
+            return make(Kind.ROTATE, op.angles, head_dim=op.head_dim)
+        case ops.Store():
+            return make(Kind.STORE, op.keys, op.values, kv=op.out)
+        case ops.Attend():
+            return make(Kind.ATTEND, op.queries, kv=op.kv, scalar=op.scale)
+        case ops.Gate():
+            return make(Kind.GATE, op.up)
+        case ops.Select():
+            return make(Kind.SELECT, op.x)
+        case ops.Sample():
+            return make(Kind.SAMPLE, op.logits, op.work)
+        case _:
+            assert_never(op)

@@ -1,0 +1,129 @@
+"""`make cuda-compile`: builds every kernel with NVRTC for every target, with no card, and reads the machine code.
+
+It fails on a spill or a stack frame, on more shared memory than a consumer card has, and where an instruction that a
+kernel was written around is missing.
+"""
+
+import io
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import files
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from engine.backends.cuda.modules import OPTIONS, all_modules
+
+TARGETS = (75, 86, 89, 90, 120)
+MOST_SHARED_BYTES = 99 * 1024
+
+INSTRUCTIONS = {
+    "dp4a": r"\bIDP\.?4A",
+    "int8 mma": r"\bIMMA\b",
+    "f16 mma": r"\bHMMA\b",
+    "ldmatrix": r"\bLDSM\b",
+    "16-byte load": r"\bLDG\.E\S*\.128",
+    "16-byte async copy": r"\bLDGSTS\S*\.128",
+}
+
+
+def intended(kernel, target):
+    copy = "16-byte async copy" if target >= 80 else "16-byte load"
+    return {
+        "product_dp4a": {"dp4a", "16-byte load"},
+        "product_mma": {"int8 mma", "16-byte load"},
+        "product_tiled": {"int8 mma", "16-byte load", copy},
+        "attend": {"f16 mma", "ldmatrix", copy},
+    }.get(kernel.partition("<")[0], set())
+
+
+@dataclass
+class Compiled:
+    kernel: str
+    target: int
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    shared_bytes: int
+    instructions: set
+
+    @property
+    def faults(self):
+        faults = [f"no {name}" for name in sorted(intended(self.kernel, self.target) - self.instructions)]
+        faults += [f"{self.spill_bytes} bytes spilled"] * bool(self.spill_bytes)
+        faults += [f"a stack frame of {self.stack_bytes} bytes"] * bool(self.stack_bytes)
+        return faults + [f"{self.shared_bytes} bytes of shared memory"] * (self.shared_bytes > MOST_SHARED_BYTES)
+
+
+def nvrtc(module, target):
+    """As RawModule would build it. CuPy's public calls all want a driver, so these are private ones."""
+    from cupy._core.core import assemble_cupy_compiler_options
+    from cupy.cuda.compiler import _NVRTCProgram
+
+    options = assemble_cupy_compiler_options((*OPTIONS, "--ptxas-options=-v"))
+    options += ("-ftz=true", f"-arch=sm_{target}", "--device-as-default-execution-space")
+    log = io.StringIO()
+    program = _NVRTCProgram(module.source, name_expressions=list(module.kernels), method="cubin")
+    cubin, mangled = program.compile(options, log)
+    return cubin + b"\0", mangled, log.getvalue()  # CuPy drops the last byte, which cuobjdump needs.
+
+
+def tool(name):
+    return next(file.locate() for file in files(f"nvidia-cuda-{name}") if file.name == name)
+
+
+def disassemble(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        variables = os.environ | {"NVDISASM_PATH": str(tool("nvdisasm").parent)}
+        listing = subprocess.check_output([tool("cuobjdump"), "-sass", file.name], text=True, env=variables)
+    return dict(section.split(None, 1) for section in listing.split("Function : ")[1:])
+
+
+def compile_module(module, target):
+    cubin, mangled, log = nvrtc(module, target)
+    code = disassemble(cubin)
+    reports = dict(section.split("'", 1) for section in log.split("Compiling entry function '")[1:])
+    for kernel, dynamic_shared_bytes in module.kernels.items():
+        report, listing = reports[mangled[kernel]], code[mangled[kernel]]
+        static_shared = re.search(r"(\d+) bytes smem", report)
+        yield Compiled(
+            kernel,
+            target,
+            registers=int(re.search(r"Used (\d+) registers", report)[1]),
+            spill_bytes=int(re.search(r"(\d+) bytes spill stores", report)[1]),
+            stack_bytes=int(re.search(r"(\d+) bytes stack frame", report)[1]),
+            shared_bytes=dynamic_shared_bytes + (int(static_shared[1]) if static_shared else 0),
+            instructions={name for name, pattern in INSTRUCTIONS.items() if re.search(pattern, listing)},
+        )
+
+
+def main(only):
+    """`only` may name modules, such as Q4_K, and targets, such as 86."""
+    targets = [target for target in TARGETS if str(target) in only] or TARGETS
+    modules = [module for module in all_modules() if module.name in only] or all_modules()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        builds = [pool.submit(list, compile_module(module, target)) for module in modules for target in targets]
+        results = {(each.kernel, each.target): each for build in builds for each in build.result()}
+
+    columns = [f"sm_{target}" for target in targets]
+    table = Table("registers / spilled bytes / shared KiB", *columns, f"instructions ({columns[-1]})", box=box.MARKDOWN)
+    for kernel in dict.fromkeys(kernel for kernel, _ in results):
+        row = [results[kernel, target] for target in targets]
+        cells = (f"{each.registers} / {each.spill_bytes} / {each.shared_bytes / 1024:.0f}" for each in row)
+        table.add_row(kernel, *cells, ", ".join(sorted(row[-1].instructions)))
+    Console(width=200, markup=False, highlight=False).print(table)
+    faults = [f"{each.kernel} on sm_{each.target}: {fault}" for each in results.values() for fault in each.faults]
+    print(*faults, f"{len(results)} builds, {len(faults)} faults", sep="\n")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
