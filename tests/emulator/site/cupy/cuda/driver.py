@@ -1,0 +1,3 @@
+from tests.emulator.errors import CUDADriverError
+
+__all__ = ["CUDADriverError"]
