@@ -1,0 +1,68 @@
+"""Stage: parking gives memory back to the driver, and the same graphs are still right when the weights return."""
+
+import sys
+import time
+from unittest.mock import patch
+
+import numpy as np
+
+from engine.memory.ledger import Item
+from engine.units import MIB
+from tests.gpu_check.models import MODELS
+from tests.gpu_check.rig import Rig, print_table
+from tests.support.devices import cuda_device
+
+CYCLES = 3
+LEAST_SHARE_RETURNED = 0.99  # Other programs move the driver's figure too.
+
+
+def check(model):
+    rows, faults = [], []
+    with Rig(model.path(), cuda_device()) as rig:
+        card, pool, streams = rig.device.card, rig.pool, rig.streams(1, 128)
+        batches = [rig.batch(streams, 100, count) for count in (1, 16)]
+
+        def all_logits():
+            return [(rig.run(batch).tobytes(), rig.logits(batch).tobytes()) for batch in batches]
+
+        expected = all_logits()
+        for cycle in range(1, CYCLES + 1):
+            places = [lease.buffer.address for lease in pool.weights]
+            first_bytes, free_bytes, started_s = pool.weights[0].nbytes, card.capacity().free_bytes, time.perf_counter()
+            pool.release_weights()
+            park_s, returned_bytes = time.perf_counter() - started_s, card.capacity().free_bytes - free_bytes
+
+            # Something else takes the place, so that an address frozen into a graph would now find rubbish.
+            [squatter] = pool.ledger.take(Item.SCRATCH, [first_bytes])
+            rig.runner.back()
+            squatter.buffer.write(0, np.full(first_bytes, 0xFF, np.uint8))
+            card.wait()
+            started_s = time.perf_counter()
+            rig.runner.load()
+            card.wait()
+            unpark_s = time.perf_counter() - started_s
+            moved = sum(lease.buffer.address != place for lease, place in zip(pool.weights, places, strict=True))
+
+            with patch.object(card, "capture", wraps=card.capture) as capture:
+                equal = all_logits() == expected
+            pool.ledger.release(squatter)
+            findings = {
+                "memory did not return": returned_bytes < LEAST_SHARE_RETURNED * pool.weight_bytes,
+                "no weight moved, so nothing is shown": not moved,
+                "graphs were captured anew": capture.called,
+                "the logits changed": not equal,
+            }
+            faults += [f"{model.name}, cycle {cycle}: {fault}" for fault, found in findings.items() if found]
+            rate = pool.weight_bytes / unpark_s / 1e9
+            rows.append([cycle, returned_bytes // MIB, f"{park_s:.3f}", f"{unpark_s:.3f}", f"{rate:.2f}", moved, equal])
+    print_table(["cycle", "MiB returned", "park, s", "unpark, s", "GB/s", "leases moved", "same bits"], rows)
+    print(f"{model.name}: {pool.weight_bytes // MIB} MiB unpark from the page cache at {rate:.2f} GB/s")
+    return faults
+
+
+def main():
+    return "; ".join(fault for model in MODELS for fault in check(model)) or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

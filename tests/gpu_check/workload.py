@@ -1,0 +1,65 @@
+"""A short run of every kernel, for compute-sanitizer to watch. Launches are eager, so a report names its own kernel."""
+
+import sys
+
+from engine.backends.cuda.launches import launches_of
+from engine.backends.cuda.modules import COMMON, PADDED_HEAD_DIMS, attention_module, weights_module
+from engine.files.blocks import BLOCK_TYPES, Q4_K
+from engine.programs.batch import Adjustment
+from engine.programs.builder import Builder
+from engine.programs.operands import Extent, Rows
+from tests.gpu_check import REHEARSING
+from tests.gpu_check.models import llama
+from tests.gpu_check.rig import Rig
+from tests.support.devices import cuda_device
+from tests.support.workbench import Weights, chain, run_on
+
+TYPES = [Q4_K] if REHEARSING else BLOCK_TYPES
+HEAD_DIMS = PADDED_HEAD_DIMS[:1] if REHEARSING else PADDED_HEAD_DIMS
+PRODUCT_ROWS = (1, 2, 7, 13, 29, 67)  # One for each kernel.
+
+
+def run_products(device, block_type):
+    weights, x, step = Weights(), Rows(Extent.ROWS, 768), Builder()  # Wide enough that a tile's stage is refilled.
+    matrix = weights.matrix(block_type, 45, x.width)
+    step.product(matrix, step.embed(matrix))
+    step.product(matrix, x)
+    for rows in PRODUCT_ROWS:
+        run_on(device, weights, step.ops, {x: weights.normal(rows, x.width)}, chain([44] * rows))
+
+
+def run_model(device, head_dim):
+    """Prefill, decode over a split context, a tree, and sampling with every filter."""
+    sizes = {"layers": 1, "width": 256, "heads": 256 // head_dim, "kv_heads": 1, "ffn": 256, "vocabulary": 100}
+    with Rig(llama(f"heads-of-{head_dim}", **sizes, finer=Q4_K).path(), device) as rig:
+        streams = rig.streams(2, 320)
+        rig.run(rig.batch(streams[:1], 0, 131, outputs=0))
+        batch = rig.batch(streams, 300, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, adjustment_count=1)
+        batch.adjustments.append(Adjustment(3, 1.1, -0.5))
+        rig.run(batch)
+        rig.step(("tree", range(62)))
+        rig.step(("tree", range(5), [-1, 0, 0, 1, 2]))
+
+
+def main():
+    device, launched = cuda_device(graphs=False), set()
+    run = device.run
+
+    def run_and_note(program, bindings, batch):
+        launched.update((launch.module, launch.kernel) for launch in launches_of(program))
+        run(program, bindings, batch)
+
+    device.run = run_and_note
+    for block_type in TYPES:
+        run_products(device, block_type)
+    for head_dim in HEAD_DIMS:
+        run_model(device, head_dim)
+    modules = [COMMON, *map(weights_module, TYPES), *map(attention_module, HEAD_DIMS)]
+    if missed := [kernel for module in modules for kernel in module.kernels if (module, kernel) not in launched]:
+        return f"the workload never launches {', '.join(missed)}"
+    print(f"{len(launched)} kernels launched")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
