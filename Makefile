@@ -3,16 +3,19 @@ PYTHON ?= python3
 MODEL ?= hf:HuggingFaceTB/SmolLM2-1.7B-Instruct
 ARGS ?=
 SEEDS ?= 0:2000
+# 12 or 13 installs that CUDA's extra. By default, the newest that the driver supports, or none without a driver.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
+	awk -F. 'NR == 1 && $$1 + 0 >= 525 { print ($$1 >= 580 ? 13 : 12) }')
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
-.PHONY: install run chat test lint simulate cuda-compile packaging bench oracles lock clean
+.PHONY: install run chat test lint simulate cuda-compile gpu-check gpu-kit packaging bench oracles lock clean
 
-install: .venv/.serve
+install: .venv/.serve $(if $(CUDA),.venv/.cuda$(CUDA))
 
-run: .venv/.serve
+run: install
 	exec $(BIN)/parkade serve "$(MODEL)" $(ARGS)
 
 chat: .venv/.serve
@@ -33,6 +36,18 @@ simulate: .venv/.dev
 cuda-compile: .venv/.dev
 	$(BIN)/python -m tests.cuda.machine_code $(ARGS)
 
+# It installs nothing, so that it can run with no network.
+gpu-check:
+	$$($(BIN)/python -c 'import cupy' 2>/dev/null && echo $(BIN)/python || echo $(PYTHON)) -m tests.gpu_check $(ARGS)
+
+# For gpu-check on a machine with no network: the packages that its Python lacks, to be copied over with the checkout.
+gpu-kit: KIT ?= gguf msgspec structlog
+gpu-kit: KIT_PYTHON ?= 3.12
+gpu-kit:
+	$(PYTHON) -m pip install --quiet --constraint requirements.lock --no-deps --no-compile --only-binary :all: --upgrade \
+		--python-version $(KIT_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--target build/gpu-kit/$(KIT_PYTHON) $(KIT)
+
 packaging: .venv/.dev
 	$(BIN)/pytest -q -o addopts=--import-mode=importlib tests/packaging
 
@@ -45,10 +60,12 @@ oracles: .venv-oracles/.ready
 lock: .venv/.serve
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra dev pyproject.toml --output-file requirements.lock $(ARGS)
+		--extra dev --extra cuda13 pyproject.toml --output-file requirements.lock $(ARGS)
 
 clean:
 	rm -rf .venv .venv-oracles build dist *.egg-info engine/backends/cpu/*.so
+
+.PRECIOUS: .venv/.cuda%
 
 # Installing the project compiles its kernels.
 .venv/.serve: pyproject.toml requirements.lock $(NATIVE)
@@ -57,7 +74,13 @@ clean:
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.dev: .venv/.serve
+# The lock file holds the versions for CUDA 13.
+.venv/.cuda%: .venv/.serve
+	$(if $(filter 13,$*),$(INSTALL),$(BIN)/pip install --quiet) --editable '.[cuda$*]'
+	touch $@
+
+# The tests need CuPy and NVRTC even with no card, to check every call and compile every kernel.
+.venv/.dev: .venv/.serve $(if $(filter Linux,$(shell uname)),.venv/.cuda$(or $(CUDA),13))
 	$(INSTALL) --editable '.[dev]'
 	touch $@
 

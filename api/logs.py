@@ -3,10 +3,20 @@
 import json
 import logging
 import sys
+from contextlib import suppress
 from typing import Literal
 
 import structlog
 from structlog.typing import Processor
+
+
+class _StandardError:
+    def write(self, line: str) -> None:
+        with suppress(OSError):  # A closed pipe or a full disk must not end anyone's answer.
+            sys.stderr.write(f"{line}\n")
+            sys.stderr.flush()
+
+    debug = info = warning = error = critical = write
 
 
 def configure_logs(log_format: Literal["console", "json"]) -> None:
@@ -30,7 +40,7 @@ def configure_logs(log_format: Literal["console", "json"]) -> None:
     structlog.configure(
         processors=[*stamps, *rendering],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *names: _StandardError(),
         cache_logger_on_first_use=True,
     )
 

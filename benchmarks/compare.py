@@ -32,7 +32,7 @@ Runs = Mapping[tuple[str, str], Sequence[float]]  # Tokens a second, by measure 
 
 def measure(path: Path, threads: int, rounds: int) -> Runs:
     with ExitStack() as stack:
-        server = stack.enter_context(local_server([str(path), f"--threads={threads}"]))
+        server = stack.enter_context(local_server([str(path), "--device=cpu", f"--threads={threads}"]))
         client = stack.enter_context(Client(server.url))
         trials: dict[tuple[str, str], Callable[[], float]] = {
             (PREFILL, PARKADE): partial(prefill_speed, client, PROMPT_TOKENS),

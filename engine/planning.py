@@ -47,7 +47,7 @@ class Plan:
 
 
 def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens: int | None = None) -> Plan:
-    """By default, for the longest prompt that fits and the output that every request is assured of."""
+    """By default, for the longest prompt that fits along with the output that every request is assured of."""
     model = Model(ModelFile(locate(settings.model, settings.convert_to)))
     choice = choose_device(settings)
     budget = budget_bytes(settings, choice.name, partial(_measure, choice, settings))
@@ -55,7 +55,8 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
     parts = Assembly(model, ledger, choice.footprint, settings, lambda event, /, **fields: None, clock_s=lambda: 0.0)
     arrival, pool = parts.arrival, parts.pool
     max_tokens = max_tokens or ASSURED_OUTPUT_TOKENS
-    prompt_tokens = prompt_tokens or max(arrival.max_prompt_tokens(max_tokens), 1)
+    room_tokens = arrival.max_ctx - min(max_tokens, ASSURED_OUTPUT_TOKENS)
+    prompt_tokens = prompt_tokens or max(min(arrival.max_prompt_tokens(max_tokens), room_tokens), 1)
 
     def cost(tokens: int, shape: Shape) -> dict[Item, int]:
         return pool.cost(ceil_div(tokens, PAGE_TOKENS), shape)

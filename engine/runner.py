@@ -64,6 +64,10 @@ class Runner:
             picks.append(Pick(token, logprob))
         return picks
 
+    def abandon(self) -> None:
+        """The one call that does not block, and that may be made while a step runs."""
+        self._device.abandon()
+
     def close(self) -> None:
         self._pool.release_weights()
         self._pool.release_standing()

@@ -15,7 +15,8 @@ from engine.backends.choice import choose_device, open_device
 from engine.backends.device import Device
 from engine.errors import DeviceLost, ModelFileError, StartupError
 from engine.files import ModelFile, locate
-from engine.memory.budget import budget_bytes
+from engine.memory.budget import budget_bytes, default_budget_bytes
+from engine.memory.host import Capacity
 from engine.memory.ledger import Ledger
 from engine.models.model import Model
 from engine.programs.program import Shape
@@ -62,7 +63,7 @@ class Engine:
                 device = on_failure.enter_context(closing(open_device(choice, settings)))
                 model = Model(ModelFile(locate(settings.model, settings.convert_to)))
                 device.warm_up(model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS)
-                budget = budget_bytes(settings, choice.name, device.capacity)
+                budget = _budget_that_can_be_kept(settings, choice.name, device.capacity())
                 ledger = Ledger(choice.name, budget, device.footprint.granule_bytes)
                 parts = Assembly(model, ledger, device.footprint, settings, log.info, time.monotonic)
                 parts.require_room()
@@ -87,7 +88,7 @@ class Engine:
                 try:
                     yield self
                 finally:
-                    self._scheduler.close(cut_short=True)
+                    self._cut_short()
                     self._tasks.cancel_scope.cancel()
         finally:
             self._runner.close()
@@ -114,7 +115,7 @@ class Engine:
         self._scheduler.close(cut_short=False)
         with anyio.move_on_after(seconds):
             await self._all_over()
-        self._scheduler.close(cut_short=True)
+        self._cut_short()
         await self._all_over()
 
     def status(self) -> Status:
@@ -148,6 +149,8 @@ class Engine:
             picks = await anyio.to_thread.run_sync(self._runner.run, step, limiter=device_thread)
         except MemoryError as error:
             self._scheduler.starve(str(error))
+        except InterruptedError:
+            self._scheduler.fault()
         except DeviceLost as error:
             log.error("device_lost", message=str(error))
             self._scheduler.fault(fatal=True)
@@ -157,6 +160,10 @@ class Engine:
             self._scheduler.fault()
         else:
             self._scheduler.land(picks)
+
+    def _cut_short(self) -> None:
+        self._scheduler.close(cut_short=True)
+        self._runner.abandon()  # A step can take minutes, and no one is left who wants it.
 
     async def _all_over(self) -> None:
         for reply in list(self._replies):
@@ -179,3 +186,14 @@ class Engine:
             log.info("notice", message=f"{advice} their history in time")
         if self.max_ctx > parts.model.context_tokens:
             log.warning("notice", message=f"--max-ctx is past the model's own {parts.model.context_tokens} tokens")
+
+
+def _budget_that_can_be_kept(settings: EngineSettings, device: str, capacity: Capacity) -> int:
+    """People give a card's nominal size. Taken at its word, that would admit answers that cannot be finished."""
+    asked = budget_bytes(settings, device, lambda: capacity)
+    if asked <= capacity.free_bytes:
+        return asked
+    budget = default_budget_bytes(device, capacity)
+    sizes = [format_bytes(nbytes) for nbytes in (asked, capacity.free_bytes, budget)]
+    log.warning("notice", message="--memory is {}, but only {} are free, so the budget is {}".format(*sizes))
+    return budget

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import settings
 from engine.files import locate
 from tests.support.models import write_llama
 
+os.environ.setdefault("PARKADE_DEVICE", "cpu")  # For the servers that tests start, whatever the machine has.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

@@ -1,6 +1,7 @@
 """The engine on a real event loop and the real kernels, without HTTP."""
 
 import math
+from functools import partial
 
 import anyio
 import numpy as np
@@ -8,12 +9,15 @@ import pytest
 from structlog.testing import capture_logs
 
 from engine import Delta, Engine, EngineSettings, MemoryLimit, Request, Sampling, StartupError, Trouble, Unserved, plan
-from engine.backends.cpu.device import CpuDevice
+from engine.backends.cpu.device import CpuDevice, usable_cores
+from engine.memory.host import host_capacity
 from engine.units import MIB
 from tests.support.models import VOCAB_SIZE, write_llama
 from tests.support.reader import logits_of
 
 pytestmark = pytest.mark.anyio
+
+on_cpu = partial(EngineSettings, device="cpu")
 
 GREEDY = Sampling(temperature=0)
 SEEDED = Sampling(temperature=1.1, top_k=200, top_p=0.98, frequency_penalty=0.3, repeat_penalty=1.1, seed=7)
@@ -47,7 +51,7 @@ async def all_at_once(engine, cases):
 
 async def test_tokens_are_equal_alone_among_seven_others_in_any_chunks_and_preempted(smollm_135m):
     def load(**options):
-        return Engine.load(EngineSettings(model=str(smollm_135m), **options)).running()
+        return Engine.load(on_cpu(model=str(smollm_135m), **options)).running()
 
     async with load() as engine:
         messages = [f"Write about {topic}. " + "Take your time. " * 2 * index for index, topic in enumerate(TOPICS)]
@@ -77,7 +81,7 @@ async def test_penalties_bias_and_logprobs_follow_their_definitions(tiny_model):
     sampling = Sampling(
         temperature=0, presence_penalty=-0.9, frequency_penalty=0.25, repeat_penalty=1.3, logit_bias={45: 2.0, 200: 1.5}
     )
-    async with Engine.load(EngineSettings(model=str(tiny_model))).running() as engine:
+    async with Engine.load(on_cpu(model=str(tiny_model))).running() as engine:
         picked, _ = await answer(engine, prompt, 90, sampling, top_logprobs=3)
     tokens = prompt + [logprob.token for logprob in picked]
     all_logits = logits_of(tiny_model, CpuDevice(), tokens)
@@ -104,7 +108,7 @@ async def test_a_failure_of_the_device_ends_one_request_and_the_next_is_served(
     def fail(*arguments):
         raise failure
 
-    async with Engine.load(EngineSettings(model=str(tiny_model))).running() as engine:
+    async with Engine.load(on_cpu(model=str(tiny_model))).running() as engine:
         before, _ = await answer(engine, [1, 2, 3], 5)
         with monkeypatch.context() as patch, pytest.raises(Unserved) as caught:
             patch.setattr(CpuDevice, method, fail)
@@ -115,7 +119,7 @@ async def test_a_failure_of_the_device_ends_one_request_and_the_next_is_served(
 
 
 async def test_leaving_the_engine_ends_open_requests_and_returns_every_byte(tiny_model):
-    engine = Engine.load(EngineSettings(model=str(tiny_model)))
+    engine = Engine.load(on_cpu(model=str(tiny_model)))
     request = engine.generate(Request(id="open", prompts=[[1]], ignore_eos=True))
     with capture_logs() as trace:
         async with engine.running():
@@ -127,9 +131,35 @@ async def test_leaving_the_engine_ends_open_requests_and_returns_every_byte(tiny
     assert engine.status().memory[0].leased_bytes == 0
 
 
+async def test_shutdown_does_not_wait_for_a_long_step(smollm_135m):
+    async with Engine.load(on_cpu(model=str(smollm_135m), ubatch_size=8192, threads=1)).running() as engine:
+        async with engine.generate(Request(id="long", prompts=[[100] * 8000])) as reply:
+            await engine.drain(0)
+            with pytest.raises(Unserved, match="shutting down"):
+                await reply.receive()
+        assert reply.jobs[0].stored == 0, "the step ran to its end"
+
+
+def test_a_budget_beyond_what_is_free_is_cut_with_a_notice(tiny_model):
+    with capture_logs() as log:
+        engine = Engine.load(on_cpu(model=str(tiny_model), memory=(MemoryLimit(2**50),)))
+    assert engine.status().memory[0].budget_bytes < host_capacity().total_bytes
+    assert "--memory is 1048576.00 GiB, but only" in log[0]["message"]
+
+
+@pytest.mark.parametrize(
+    "files", [{"cpu.max": "150000 100000"}, {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}]
+)
+def test_a_containers_quota_limits_the_threads(tmp_path, files):
+    (tmp_path / "sys/fs/cgroup/cpu").mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / "sys/fs/cgroup" / name).write_text(f"{text}\n")
+    assert usable_cores(tmp_path) == 1
+
+
 def test_start_up_fails_only_when_not_even_a_short_request_fits(tiny_model):
     def settings(nbytes):
-        return EngineSettings(model=str(tiny_model), memory=(MemoryLimit(nbytes),))
+        return on_cpu(model=str(tiny_model), memory=(MemoryLimit(nbytes),))
 
     least_bytes = plan(settings(1), 1, 1).peak_bytes
     assert Engine.load(settings(least_bytes)).max_prompt_tokens > 0
@@ -140,4 +170,4 @@ def test_start_up_fails_only_when_not_even_a_short_request_fits(tiny_model):
 def test_a_vocabulary_that_is_not_the_embeddings_is_refused(tmp_path):
     path = write_llama(tmp_path / "odd.gguf", tied=True, tensors={"token_embd.weight": np.ones((100, 64))})
     with pytest.raises(StartupError, match="272 tokens, but embeddings for 100"):
-        Engine.load(EngineSettings(model=str(path)))
+        Engine.load(on_cpu(model=str(path)))

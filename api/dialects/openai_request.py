@@ -13,6 +13,7 @@ MAX_CHOICES = 128  # Prompts times `n`.
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 MAX_TOP_LOGPROBS = 20
+MAX_HELD_LOGPROBS = 65_536  # In a reply that is not streamed, which is held whole and outside the ledger.
 
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 TokenLimit = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # llama-server's clients send -1 for no limit.
@@ -62,11 +63,15 @@ class OpenAIBody(Struct, kw_only=True):
     ) -> Request:
         self._refuse_what_is_lacking()
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        max_tokens = self._token_limit()
+        if top_logprobs is not None and not self.stream:
+            room = max(MAX_HELD_LOGPROBS // (max(len(prompts), 1) * (self.n or 1) * (top_logprobs + 1)), 1)
+            max_tokens = min(max_tokens or room, room)
         return Request(
             id=request_id,
             prompts=prompts,
             n=self.n or 1,
-            max_tokens=self._token_limit(),
+            max_tokens=max_tokens,
             sampling=self._sampling(defaults),
             stop=[text for text in stop if text],
             ignore_eos=bool(self.ignore_eos),

@@ -5,6 +5,7 @@ from msgspec import Struct
 from api.dialects.bodies import check_token_ids, decode
 from engine import BadRequest, Engine
 
+MAX_TEXT_BYTES = 8 * 2**20  # As much as could have been sent to /tokenize.
 MAX_PIECES = 2**19
 
 
@@ -36,6 +37,8 @@ def tokenize(data: bytes, engine: Engine) -> object:
 def detokenize(data: bytes, engine: Engine) -> object:
     tokens = decode(data, DetokenizeBody).tokens
     check_token_ids("tokens", tokens, engine.tokenizer.size)
+    if sum(len(engine.tokenizer.piece(token)) for token in tokens) > MAX_TEXT_BYTES:
+        raise BadRequest("tokens", f"tokens spell more than {MAX_TEXT_BYTES // 2**20} MiB of text")
     return {"content": engine.tokenizer.decode(tokens)}
 
 

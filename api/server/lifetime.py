@@ -1,10 +1,12 @@
-"""The serving process from bound socket to exit: ready, draining, stopped."""
+"""The serving process from bound socket to exit: ready, draining, and then stopped or restarted."""
 
 import os
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Generator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import anyio
 import structlog
@@ -14,10 +16,11 @@ from sse_starlette.sse import AppStatus
 from api.config.settings import Settings
 from api.dialects.base import Served
 from api.server.app import create_app
-from engine import StartupError
+from engine import Engine, StartupError
 
 log = structlog.get_logger()
 
+_INHERITED_SOCKET = "_PARKADE_SOCKET"  # The variable in which a restarting process passes on its listener.
 _BACKLOG = 2048
 _KEEP_ALIVE_S = 75  # Longer than clients keep idle connections, so that it is never the server that hangs up first.
 _FAREWELL_S = 2  # For the last events to reach their clients, once the engine has drained.
@@ -25,6 +28,8 @@ _FAREWELL_S = 2  # For the last events to reach their clients, once the engine h
 
 def listen(settings: Settings) -> socket.socket:
     """Called before the model loads, so that a busy port costs no wait."""
+    if descriptor := os.environ.pop(_INHERITED_SOCKET, None):
+        return socket.socket(fileno=int(descriptor))
     try:
         family, *_, address = socket.getaddrinfo(settings.host.strip("[]"), settings.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
@@ -40,8 +45,16 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
+def restart(listener: socket.socket) -> NoReturn:
+    """Become a new process with the same arguments. The socket stays open, so that clients wait and are not refused."""
+    log.warning("restarting")
+    listener.set_inheritable(True)
+    variables = os.environ | {_INHERITED_SOCKET: str(listener.fileno())}
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
+
+
 async def serve(served: Served, listener: socket.socket) -> None:
-    """Serve until SIGTERM or SIGINT, then drain."""
+    """Serve until SIGTERM or SIGINT, then drain. If the device is lost, restart."""
     AppStatus.enable_automatic_graceful_drain = False  # It would cut streams off with no last event.
     stopping = anyio.Event()
     server = _Server(
@@ -59,14 +72,30 @@ async def serve(served: Served, listener: socket.socket) -> None:
     )
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with served.engine.running(), anyio.create_task_group() as tasks:
-            tasks.start_soon(server.serve, [listener])
+            tasks.start_soon(server.serve, [listener.dup()])  # It closes what it is given.
             log.info("ready", url=_url(listener), model=served.name)
-            received = await anext(signals)
-            log.info("draining", signal=received.name, timeout_s=served.settings.drain_timeout)
+            received = await _signal_or_loss(served.engine, signals)
+            if received:
+                log.info("draining", signal=received.name, timeout_s=served.settings.drain_timeout)
             stopping.set()
             await _drain(served, signals)
             server.should_exit = True
+    if not received:
+        restart(listener)
     log.info("stopped")
+
+
+async def _signal_or_loss(engine: Engine, signals: AsyncIterator[signal.Signals]) -> signal.Signals | None:
+    async def watch_device() -> None:
+        await engine.device_lost.wait()
+        tasks.cancel_scope.cancel()
+
+    received = None
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(watch_device)
+        received = await anext(signals)
+        tasks.cancel_scope.cancel()
+    return received
 
 
 async def _drain(served: Served, signals: AsyncIterator[signal.Signals]) -> None:

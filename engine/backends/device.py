@@ -47,6 +47,9 @@ class Device(Protocol):
     def run(self, program: Program, bindings: Bindings, batch: Batch) -> None:
         """Writes the scratch, and the batch's slots in its pages."""
 
+    def abandon(self) -> None:
+        """From any thread: no more results are wanted. A long `run`, now or later, may raise InterruptedError."""
+
     def close(self) -> None: ...
 
 

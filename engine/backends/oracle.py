@@ -49,8 +49,9 @@ class OracleDevice(HostDevice):
         for op in program.ops:
             step.run(op)
 
-    def close(self) -> None:
-        pass
+    def abandon(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 def quantise(x: Array) -> Array:

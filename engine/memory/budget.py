@@ -20,6 +20,9 @@ def budget_bytes(settings: EngineSettings, device: str, measure: Callable[[], Ca
     if settings.memory:
         amount = settings.memory[-1].amount
         return amount if isinstance(amount, int) else int(amount * measure().total_bytes)
-    free_bytes = measure().free_bytes
-    margin_bytes = int(free_bytes * HOST_MARGIN_SHARE) + HOST_OVERHEAD_BYTES if device == "cpu" else CARD_MARGIN_BYTES
-    return max(free_bytes - margin_bytes, 0)
+    return default_budget_bytes(device, measure())
+
+
+def default_budget_bytes(device: str, capacity: Capacity) -> int:
+    host_margin_bytes = int(capacity.free_bytes * HOST_MARGIN_SHARE) + HOST_OVERHEAD_BYTES
+    return max(capacity.free_bytes - (host_margin_bytes if device == "cpu" else CARD_MARGIN_BYTES), 0)

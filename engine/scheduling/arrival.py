@@ -51,8 +51,9 @@ class Arrival:
             longest = self.max_prompt_tokens(max_tokens)
             raise Unserved(
                 Trouble.NEVER_FITS,
-                f"a prompt of {prompt_tokens} tokens and {assured} of output need {shortfall}. The longest prompt "
-                f"that fits is {longest} tokens: shorten it, or {remedy(shortfall)}",
+                f"a prompt of {prompt_tokens} tokens and {assured} of output need {shortfall}. "
+                + (f"The longest prompt that fits is {longest} tokens: shorten it, or " if longest else "To serve it, ")
+                + remedy(shortfall),
                 needed_bytes=shortfall.needed_bytes,
                 available_bytes=shortfall.available_bytes,
                 max_prompt_tokens=longest,

@@ -25,9 +25,8 @@ MEMORY_RETRY_AFTER_S = 10
 class Scheduler:
     def __init__(self, pool: MemoryPool, arrival: Arrival, settings: EngineSettings, trace: Trace) -> None:
         self._pool, self._arrival, self._settings, self._trace = pool, arrival, settings, trace
-        # No one is overtaken, so both are in order of age, and every running job is older than every waiting one.
-        self.running: list[Job] = []
-        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []  # Oldest first, counting from a job's first admission.
+        self.waiting: deque[Job] = deque()  # The preempted, oldest first; then the rest, as they arrived.
         self._step: Step | None = None  # The turn in progress.
         self._holding = False  # The head of the queue is waiting for memory.
         self._starved = False  # Another program has memory that the ledger counts on.
@@ -109,14 +108,19 @@ class Scheduler:
         self._end_turn()
 
     def starve(self, detail: str) -> None:
-        """The system refused memory that the ledger had granted. The youngest gives way, and the rest try again."""
+        """The system refused memory that the ledger had granted. The chunk gives way first, and then the youngest."""
         youngest = self.running[-1]
-        if youngest.exit is None and youngest.owner.promised and len(self.running) > 1:
+        others = [job for job in self.running if job.owner is not youngest.owner]
+        if not self._starved or youngest.exit is not None:
             self._starved = True
+        elif len(self.running) > 1 and (youngest.owner.promised or not others):
             self._preempt(youngest, Trouble.MEMORY_TAKEN)
         else:
             message = f"another program has taken memory that this request needs: {detail}"
-            self._turn_away(youngest, Unserved(Trouble.MEMORY_TAKEN, message, retry_after_s=MEMORY_RETRY_AFTER_S))
+            error = Unserved(Trouble.MEMORY_TAKEN, message, retry_after_s=MEMORY_RETRY_AFTER_S)
+            for job in [*self.running, *self.waiting]:
+                if job.owner is youngest.owner:
+                    self._turn_away(job, error)
         self._end_turn()
 
     def fault(self, *, fatal: bool = False) -> None:
@@ -135,13 +139,22 @@ class Scheduler:
     def _admit(self) -> None:
         self._holding = False
         while self.waiting and len(self.running) < self._settings.max_running:
-            if self.running and (self._starved or not self._fits_at_full_speed([*self.running, self.waiting[0]])):
+            job = self._next_in_line()
+            if self.running and (self._starved or not self._fits_at_full_speed([*self.running, job])):
                 self._holding = True
                 return
-            job = self.waiting.popleft()
+            self.waiting.remove(job)
             self.running.append(job)
             self._trace.note("admit", job, prompt_tokens=job.prompt_tokens, max_tokens_granted=job.max_tokens)
             self._trace.move(job, Event.ADMITTED)
+
+    def _next_in_line(self) -> Job:
+        """Requests start in the order they came. But one with many answers lets others start before its next."""
+        head = self.waiting[0]
+        if State.PARKED in head.machine.path:  # It was preempted, and is older than all who wait.
+            return head
+        busy = {job.owner for job in self.running}
+        return next((job for job in self.waiting if job.owner not in busy), head)
 
     def _fits_at_full_speed(self, jobs: Sequence[Job]) -> bool:
         # With a page to spare for each, or the newcomer might be preempted before it had made any headway.
@@ -151,7 +164,8 @@ class Scheduler:
     def _largest_step(self) -> Step | None:
         pages = sum(job.pages_needed() for job in self.running)
         wanted = wanted_chunk(self.running, self._settings.ubatch_size)
-        for chunk in _halvings(wanted, self._arrival.least_chunk_tokens):
+        least = self._arrival.least_chunk_tokens
+        for chunk in _halvings(least if self._starved else wanted, least):
             step = share(self.running, chunk)
             if not self._pool.shortfall(pages, step.shape):
                 clamped = chunk if chunk < wanted else None

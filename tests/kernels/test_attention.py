@@ -4,10 +4,10 @@ import pytest
 from engine.backends.oracle import OracleDevice
 from engine.programs.batch import Batch
 from engine.programs.builder import Builder
-from engine.programs.operands import Extent, Rows
+from engine.programs.operands import PAGE_TOKENS, Extent, Rows
+from tests.support.devices import is_cuda
 from tests.support.workbench import Bench, Weights, assert_close, paged_kv
 
-CAPACITY_TOKENS = 256
 
 
 class Layer:
@@ -19,6 +19,7 @@ class Layer:
         weights = Weights()
         self.tables = {rows: 1.5 * weights.normal(1000, rows.width) for rows in operands}
         self.queries, self.keys, self.values = self.tables.values()
+        self.queries[:] = self.queries.astype(np.float16)  # So that tensor cores see the queries that the oracle does.
         self.step = Builder()
         self.step.attend(*operands, self.kv, head_dim**-0.5)
 
@@ -30,12 +31,17 @@ class Layer:
                 batch = Batch()
                 for name, tokens, *parents in step:
                     if name not in pages:
-                        pages[name], stored[name] = bench.pages(self.kv, CAPACITY_TOKENS), 0
+                        pages[name], stored[name] = [], 0
+                    pages[name] += bench.pages(self.kv, stored[name] + len(tokens) - PAGE_TOKENS * len(pages[name]))
                     batch.add_sequence(pages[name], stored[name], tokens, *parents)
                     stored[name] += len(tokens)
-                inputs = {rows: table[[row.token for row in batch.rows]] for rows, table in self.tables.items()}
+                inputs = {rows: table[[row.token % len(table) for row in batch.rows]] for rows, table in self.tables.items()}
                 results.append(bench.run(self.step.ops, inputs, batch))
         return np.concatenate(results)
+
+
+def tolerance_of(device):
+    return 2**-11 if is_cuda(device) else 2e-6  # Tensor cores take the odds in f16.
 
 
 shapes = pytest.mark.parametrize(
@@ -52,7 +58,7 @@ def test_attention_matches_the_oracle(device, shape):
         [("a", range(61, 131)), ("c", range(200, 264)), ("b", range(101, 104))],
         [("b", [104]), ("c", [264]), ("a", [131])],
     ]
-    assert_close(layer.run(device, *steps), layer.run(OracleDevice(), *steps))
+    assert_close(layer.run(device, *steps), layer.run(OracleDevice(), *steps), tolerance_of(device))
 
 
 @shapes
@@ -71,7 +77,7 @@ def test_a_tree_node_gets_the_bits_of_its_own_chain(device, shape, context):
     layer, nodes = Layer(*shape), range(300, 300 + len(TREE))
     steps = [[("a", range(context))], [("a", nodes, TREE)]]
     tree = layer.run(device, *steps)
-    assert_close(tree, layer.run(OracleDevice(), *steps))
+    assert_close(tree, layer.run(OracleDevice(), *steps), tolerance_of(device))
     for node in range(len(TREE)):
         line = [node]
         while TREE[line[0]] >= 0:
@@ -93,6 +99,16 @@ def test_values_are_rounded_to_the_nearest_f16_and_saturate(device):
 
 def test_scores_far_apart_neither_overflow_nor_vanish(device):
     layer = Layer(2, 1, 64)
-    layer.queries *= 300
+    layer.queries *= 256
     steps = [[("a", range(200))]]
     assert_close(layer.run(device, *steps), layer.run(OracleDevice(), *steps), tolerance=5e-4)
+
+
+def test_a_deep_context_gives_the_same_bits_to_many_rows_and_to_few(device):
+    """Deep enough that CUDA deals its spans out to every split and then starts over."""
+    layer = Layer(2, 1, 16)
+    with_many = layer.run(device, [("a", range(4400))])
+    steps = [[("a", range(250))], [("a", range(250, 270))], [("a", range(270, 4330))], [("a", range(4330, 4399))]]
+    steps += [[("a", [4399])]]
+    np.testing.assert_array_equal(layer.run(device, *steps), with_many)
+    assert_close(with_many, layer.run(OracleDevice(), [("a", range(4400))]), tolerance_of(device))

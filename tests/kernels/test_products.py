@@ -23,7 +23,7 @@ def width_of(block_type, blocks):
 
 @every_type
 @pytest.mark.parametrize(
-    ("out_width", "blocks", "rows"), [(1, 1, 1), (31, 3, 2), (33, 2, 7), (97, 5, 131), (830, 1, 5)]
+    ("out_width", "blocks", "rows"), [(1, 1, 1), (31, 3, 2), (33, 2, 7), (97, 5, 131), (830, 1, 5), (40, 19, 35), (5, 11, 70)]
 )
 def test_a_product_matches_the_oracle(device, block_type, out_width, blocks, rows):
     weights = Weights()
@@ -62,7 +62,7 @@ def test_a_row_gets_the_same_bits_alone_and_among_others(device, block_type):
     x = Rows(Extent.ROWS, width_of(block_type, 3))
     program, values = product(weights.matrix(block_type, 70, x.width), x), weights.normal(133, x.width)
     together = run_on(device, weights, program, {x: values}, chain([0] * 133))
-    for first, count in [(0, 1), (5, 2), (9, 3), (126, 7)]:
+    for first, count in [(0, 1), (5, 2), (9, 3), (126, 7), (3, 13), (40, 29), (70, 61)]:  # Each of CUDA's kernels.
         apart = run_on(device, weights, program, {x: values[first : first + count]}, chain([0] * count))
         np.testing.assert_array_equal(apart, together[first : first + count])
 

@@ -88,12 +88,33 @@ def test_a_request_that_waits_too_long_is_refused(model):
 def test_memory_taken_by_another_program_is_a_refusal_and_then_a_normal_answer(model):
     simulation = scene(model)
     simulation.device.taken_by_others_bytes = 60 * MIB
-    refused, _ = simulation.submit(1000, 5), simulation.turn()
+    refused = simulation.submit(1000, 5)
+    while simulation.turn():
+        pass
     assert path(refused) == "IDLE PARKED REPARK REJECTED"
     assert refused.jobs[0].exit.error.trouble is Trouble.MEMORY_TAKEN
     served = simulation.submit(1000, 5)
     simulation.finish()
     assert path(served).endswith("DONE")
+
+
+def test_when_memory_is_taken_the_chunk_gives_way_before_the_request(model):
+    simulation = scene(model)
+    simulation.device.taken_by_others_bytes = 54 * MIB  # Leaves room for the pages, but not for 512 rows of scratch.
+    client = simulation.submit(1000, 5)
+    while simulation.turn():
+        pass
+    assert path(client) == "IDLE PARKED PREFILL DECODING REPARK DONE"
+
+
+def test_a_request_for_many_answers_does_not_keep_others_waiting_for_them_all(model):
+    simulation = scene(model, max_running=2)
+    many, _ = simulation.submit(10, 30, choices=20, stops=False), simulation.turn()
+    single = simulation.submit(10, 1)
+    while not single.endings:
+        simulation.turn()
+    assert len(many.endings) == 2
+    simulation.finish()
 
 
 def test_weights_that_cannot_all_be_held_are_not_held_at_all(model):

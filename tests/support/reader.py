@@ -16,7 +16,7 @@ from engine.units import ceil_div
 class Reader:
     def __init__(self, path, device):
         self.model, self.device = Model(ModelFile(path)), device
-        self.pool = MemoryPool(Ledger("test", 2**40, 4096), self.model, device.footprint)
+        self.pool = MemoryPool(Ledger("test", 2**40, device.footprint.granule_bytes), self.model, device.footprint)
         self.runner = Runner(self.model, self.pool, device)
         self.sequences = {}
 

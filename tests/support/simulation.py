@@ -118,6 +118,7 @@ class Client:
 
     def started(self):
         assert self.simulation.ledger.all_backed, "an answer was promised before its memory was held"
+        assert not any(job.exit and job.exit.event is Event.REFUSED for job in self.jobs), "a refused request began"
         self.promised = True
 
     def picked(self, job, pick):
@@ -146,7 +147,7 @@ class Simulation:
         self.now_s = 0.0
         self.seen = Counter()  # What happened, so that a test can tell that the hard cases were reached.
         self.excuses = set()  # Troubles from outside that have occurred, and so may end a stream.
-        self.trace, self.clients = [], []
+        self.trace, self.clients, self.admissions = [], [], {}
         self.parts = Assembly(model, ledger, Footprint(), settings, self._log, lambda: self.now_s)
         self.scheduler = self.parts.scheduler
         self.device = FakeDevice(model, ledger.budget_bytes)
@@ -268,9 +269,15 @@ class Simulation:
         assert all(job.machine.state is State.IDLE and not job.pages for job in waiting)
         queued = {job.owner for job in waiting if not job.owner.promised}
         assert len(queued) <= self.settings.max_queue + self.settings.max_running, "the queue is not bounded"
-        ages = [tuple(map(int, job.machine.request_id.split("/"))) for job in (*running, *waiting)]
-        assert ages == sorted(ages), "a request was overtaken"
+        begun = [job for job in (*running, *waiting) if job.machine.request_id in self.admissions]
+        ages = [self.admissions[job.machine.request_id] for job in begun]
+        assert ages == sorted(ages), "a job lost its age"
 
     def _log(self, event, **fields):
         self.seen[event] += 1
         self.trace.append((event, fields))
+        if event == "admit":
+            self.admissions.setdefault(fields["request_id"], len(self.admissions))
+            earlier = self.clients[: int(fields["request_id"].split("/")[0])]
+            passed_over = [client for client in earlier if all(job.machine.path == [State.IDLE] for job in client.jobs)]
+            assert not passed_over, "a request was overtaken"

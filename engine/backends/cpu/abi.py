@@ -1,7 +1,7 @@
 """The compiled kernels, and the Step of native/program.h."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_void_p
 from importlib.util import find_spec
 
 from engine.backends.records import Op
@@ -27,7 +27,8 @@ def load_library(path: str | None = None) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     library.kernels_for.argtypes, library.kernels_for.restype = [c_char_p], c_void_p
     library.pool_open.argtypes, library.pool_open.restype = [c_void_p, c_int], c_void_p
-    library.pool_run.argtypes, library.pool_run.restype = [c_void_p, POINTER(Op), c_int, POINTER(Step)], None
+    library.pool_run.argtypes, library.pool_run.restype = [c_void_p, POINTER(Op), c_int, POINTER(Step)], c_bool
+    library.pool_abandon.argtypes, library.pool_abandon.restype = [c_void_p], None
     library.pool_close.argtypes, library.pool_close.restype = [c_void_p], None
     library.interleave.argtypes, library.interleave.restype = [c_int, c_void_p, c_void_p, c_int, c_int], None
     return library

@@ -3,7 +3,9 @@
 import ctypes
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -19,10 +21,19 @@ from engine.programs.operands import Matrix, Weight
 from engine.programs.program import Program
 
 
-def usable_cores() -> int:
+def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores, since a second thread on one core shares its multiplier and its path to memory."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return min(allowed, psutil.cpu_count(logical=False) or allowed, _quota_cores(root) or allowed)
+
+
+def _quota_cores(root: Path) -> int | None:
+    """A container's share of processor time. Threads beyond it are stopped in the middle of their work."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # No such file, or "max".
+            quota_us, period_us = map(int, " ".join((root / "sys/fs/cgroup" / name).read_text() for name in names).split())
+            return max(quota_us // period_us, 1) if quota_us > 0 else None
+    return None
 
 
 class CpuDevice(HostDevice):
@@ -61,7 +72,14 @@ class CpuDevice(HostDevice):
         )
         step = abi.Step(*(array.ctypes.data for array in inputs), len(batch.rows), len(batch.draws), self._threads)
         records = self._lowered(program)
-        self._library.pool_run(self._pool, records, len(records), step)
+        if not self._library.pool_run(self._pool, records, len(records), step):
+            raise InterruptedError
+
+    def abandon(self) -> None:
+        if self._pool:
+            self._library.pool_abandon(self._pool)
 
     def close(self) -> None:
-        self._library.pool_close(self._pool)
+        if self._pool:
+            self._library.pool_close(self._pool)
+            self._pool = None

@@ -13,8 +13,9 @@ from engine.backends.cuda.driver import Card, Handle
 from engine.backends.cuda.footprint import MOST_GRAPHS, CudaFootprint
 from engine.backends.cuda.inputs import STEP, Inputs
 from engine.backends.cuda.launches import Launch, launches_of
-from engine.backends.cuda.modules import OPTIONS, Module
+from engine.backends.cuda.modules import OPTIONS, Module, most_shared_bytes
 from engine.backends.device import Bindings
+from engine.errors import StartupError
 from engine.memory.host import Capacity
 from engine.memory.ledger import Buffer, Lease
 from engine.programs.batch import Batch
@@ -43,6 +44,8 @@ class CudaDevice:
         empty_step.bytes[:] = 0
         distinct = {launch.kernel: launch for program in programs for launch in launches_of(program)}
         for launch in distinct.values():
+            if launch.module.kernels[launch.kernel] > most_shared_bytes(self.card.compute_capability):
+                raise StartupError(f"the {self.card.name} has too little shared memory for attention heads over 128 wide")
             self._launch(launch._replace(grid=(1,), ops=(records.absent(),) * len(launch.ops)), empty_step.address)
         self.card.wait()
 
@@ -75,6 +78,9 @@ class CudaDevice:
         else:
             self.card.replay(graph)
         self.card.wait()
+
+    def abandon(self) -> None:
+        """A graph cannot be stopped, and does not run for long."""
 
     def close(self) -> None:
         self._graph.cache_clear()

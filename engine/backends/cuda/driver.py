@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import DeviceLost
+from engine.errors import DeviceLost, StartupError
 from engine.memory.host import Capacity
 
 OUT_OF_MEMORY_STATUS = 2  # In the runtime's codes and the driver's alike.
@@ -92,8 +92,15 @@ class Card:
     def compile(self, source: str, options: Sequence[str], shared_bytes: Mapping[str, int]) -> dict[str, Handle]:
         """The kernels that `shared_bytes` names, each allowed that much dynamic shared memory. CuPy caches on disk."""
         with self._calling():
-            module = cupy.RawModule(code=source, options=tuple(options), name_expressions=list(shared_bytes))
-            kernels = {name: module.get_function(name) for name in shared_bytes}
+            try:
+                module = cupy.RawModule(code=source, options=tuple(options), name_expressions=list(shared_bytes))
+                kernels = {name: module.get_function(name) for name in shared_bytes}
+            except CUDA_ERRORS:
+                raise
+            except Exception as error:  # CuPy has a different class for each missing part of the toolchain.
+                reason = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+                fix = "Parkade's cuda12 or cuda13 extra installs NVRTC and its headers"
+                raise StartupError(f"the CUDA kernels could not be compiled ({reason}); {fix}") from error
             for name, nbytes in shared_bytes.items():
                 if nbytes:
                     kernels[name].max_dynamic_shared_size_bytes = nbytes

@@ -7,6 +7,7 @@ from importlib.resources import files
 
 from engine.files.blocks import BLOCK_TYPES, BlockType
 from engine.programs.operands import PAGE_TOKENS
+from engine.units import KIB
 
 # The numerics contract depends on the compiler fusing no multiplication and addition by itself.
 OPTIONS = ("--fmad=false",)
@@ -44,6 +45,11 @@ def weights_module(block_type: BlockType) -> Module:
         variants += ["product_mma<{}, 1>", "product_mma<{}, 2>", "product_mma<{}, 4>"]
     kernels = {variant.format(block_type.name): 0 for variant in ("embed<{}>", *variants)}
     return Module(block_type.name, ("decoders.cuh", "embed.cu", "products.cu"), kernels)
+
+
+def most_shared_bytes(compute_capability: int) -> int:
+    """For one block. Larger cards have more, but consumer cards are what the kernels must fit."""
+    return (64 if compute_capability < 80 else 99) * KIB
 
 
 def padded_head_dim(head_dim: int) -> int:

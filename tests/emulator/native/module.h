@@ -25,6 +25,6 @@ template <int... INDEX, class... Parameter> SIMT_INLINE void call(void (*kernel)
 }
 }  // namespace simt
 
-#define SIMT_EXPORT(number, ...)                                                                \
+#define SIMT_EXPORT(number, ...)                                                                   \
     extern "C" void simt_kernel_##number(void** arguments) { simt::call(__VA_ARGS__, arguments); } \
     extern "C" const int* simt_signature_##number() { return simt::signature(__VA_ARGS__); }

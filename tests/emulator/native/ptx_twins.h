@@ -58,7 +58,8 @@ DEV void mma(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, simt
 
 // The target is spoiled at once and filled only by the wait: the worst timing that a card is allowed.
 DEV void copy16_async(void* shared, const void* global, simt::Site site = {}) {
-    if (((unsigned long)shared | (unsigned long)global) % 16) simt::fail("cp.async address is not 16-byte aligned", site);
+    if (((unsigned long)shared | (unsigned long)global) % 16)
+        simt::fail("cp.async address is not 16-byte aligned", site);
     simt::require_shared(shared, site);
     *(simt::Quad*)shared = ~simt::Quad{};
     simt::queue_copy(shared, *(const simt::Quad*)global);

@@ -119,7 +119,7 @@ void run_warp(Thread* warp, unsigned count) {
         if (*failure || lead == warp + count) return;
         for (unsigned lane = 0; lane < LANES; lane++)
             if (lane >= count || warp[lane].stop != lead->stop || warp[lane].site.line != lead->site.line)
-                return describe_failure("a warp-wide operation was not reached by all 32 lanes", warp[lane], lead->site);
+                return describe_failure("a warp operation was not reached by all 32 lanes", warp[lane], lead->site);
         if (lead->stop == MMA_F16) multiply_f16();
         if (lead->stop == MMA_S8) multiply_s8();
         if (lead->stop == EXCHANGE) memcpy(registers.taken, registers.given, sizeof registers.taken);
@@ -197,7 +197,8 @@ void commit_copies() { copies[running - threads].groups++; }
 void land_copies(int pending_groups) {
     Copies& own = copies[running - threads];
     auto copy = own.pending.begin();
-    for (; copy != own.pending.end() && copy->group < own.groups - pending_groups; copy++) *(Quad*)copy->target = copy->value;
+    for (; copy != own.pending.end() && copy->group < own.groups - pending_groups; copy++)
+        *(Quad*)copy->target = copy->value;
     own.pending.erase(own.pending.begin(), copy);
 }
 

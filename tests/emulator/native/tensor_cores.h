@@ -6,14 +6,15 @@
 #include "simt.h"
 
 namespace simt {
-inline __m128i half_of(int first_register, int g) { return _mm_load_si128((__m128i*)&registers.given[first_register][4 * g]); }
+inline __m128i half_of(int r, int g) { return _mm_load_si128((__m128i*)&registers.given[r][4 * g]); }
 
 // Eight rows of eight 32-bit values.
 inline void transpose(__m256 (&rows)[8]) {
     for (int round = 0; round < 3; round++) {
         __m256 mixed[8];
         for (int row = 0; row < 4; row++) {
-            __m256 low = _mm256_unpacklo_ps(rows[row], rows[row + 4]), high = _mm256_unpackhi_ps(rows[row], rows[row + 4]);
+            __m256 low = _mm256_unpacklo_ps(rows[row], rows[row + 4]);
+            __m256 high = _mm256_unpackhi_ps(rows[row], rows[row + 4]);
             mixed[2 * row] = _mm256_permute2f128_ps(low, high, 0x20);
             mixed[2 * row + 1] = _mm256_permute2f128_ps(low, high, 0x31);
         }
@@ -33,7 +34,8 @@ template <class Widen, class AddProduct> inline void multiply_fragments(Widen wi
     asm("" : "+m"(a));  // Broadcasts from memory are far cheaper than the shuffles that the compiler would choose.
     for (int row = 0; row < 16; row++) {
         __m256 sum = _mm256_setzero_ps();
-        for (int k = 0; k < 16; k++) sum = add_product(_mm256_broadcast_ss(&a[row][k / 8][k % 8]), b[k / 8][k % 8], sum);
+        for (int k = 0; k < 16; k++)
+            sum = add_product(_mm256_broadcast_ss(&a[row][k / 8][k % 8]), b[k / 8][k % 8], sum);
         ((__m256*)registers.taken)[row] = sum;
     }
 }

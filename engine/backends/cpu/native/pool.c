@@ -29,7 +29,7 @@ typedef struct {
     _Alignas(128) atomic_uint round;  // Counts programs, so that a worker can tell a new one.
     atomic_bool open;                 // While set, workers may join the program below.
     atomic_int joined;
-    atomic_bool closing;
+    atomic_bool closing, abandoned;
     const Op *ops;
     int op_count;
     const Step *step;
@@ -66,7 +66,8 @@ static int work(Pool *pool) {
         if (op->waits) await_done(pool, first);
         for (int item = atomic_load_explicit(&pool->claimed, memory_order_relaxed); item < end;)
             if (atomic_compare_exchange_weak(&pool->claimed, &item, item + 1)) {
-                kernel->run(op, pool->step, item - first);
+                if (!atomic_load_explicit(&pool->abandoned, memory_order_relaxed))
+                    kernel->run(op, pool->step, item - first);
                 atomic_fetch_add_explicit(&pool->done, 1, memory_order_release);
                 item = atomic_load_explicit(&pool->claimed, memory_order_relaxed);
             }
@@ -152,7 +153,11 @@ EXPORT Pool *pool_open(const Kernel *kernels, int threads) {
     return NULL;
 }
 
-EXPORT void pool_run(Pool *pool, const Op *ops, int op_count, const Step *step) {
+// From any thread. Every item from now on is skipped.
+EXPORT void pool_abandon(Pool *pool) { pool->abandoned = true; }
+
+// Returns whether the whole program ran.
+EXPORT bool pool_run(Pool *pool, const Op *ops, int op_count, const Step *step) {
     pool->ops = ops;
     pool->op_count = op_count;
     pool->step = step;
@@ -163,4 +168,5 @@ EXPORT void pool_run(Pool *pool, const Op *ops, int op_count, const Step *step) 
     await_done(pool, work(pool));
     pool->open = false;
     for (unsigned spins = 0; pool->joined;) relax(&spins);
+    return !pool->abandoned;
 }

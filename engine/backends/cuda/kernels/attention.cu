@@ -56,6 +56,7 @@ template <int DIM> DEV void fetch_page(SharedRows<DIM>& target, const Tile& tile
     const Row* rows = tile.step->rows;
     int last_position = pass.row < 0 ? tile.last_position : rows[pass.row].position;
     u8* const* pages = tile.step->pages + rows[tile.first_row].first_page;
+#pragma unroll 1
     for (int piece = threadIdx.x; piece < PAGE_TOKENS * DIM / 8; piece += ATTENTION_THREADS) {
         int token = piece / (DIM / 8), at = piece % (DIM / 8) * 8, position = pass.page * PAGE_TOKENS + token;
         bool wanted = position <= last_position && at < tile.dim;
@@ -84,7 +85,7 @@ template <int DIM> struct Softmax {
     DEV void weigh(const SharedRows<DIM>& queries, const SharedRows<DIM>& keys, float scale, const int (&visible)[2]) {
         int lane = lane_id();
         float scores[PAGE_TOKENS / 8][4] = {};
-#pragma unroll 2
+#pragma unroll(DIM < 256 ? 2 : 1)
         for (int at = 0; at < DIM; at += 16) {
             u32 a[4], b[4];
             ldmatrix4(a, &queries[16 * warp_id() + lane % 16][at + lane / 16 * 8]);

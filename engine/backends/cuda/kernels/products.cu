@@ -6,7 +6,7 @@
 //            panel. That is two 16-byte loads, and already the A operands of two mma instructions.
 //   Limit:   memory bandwidth up to about 32 rows; beyond that the float work of scaling, not the tensor cores.
 //   Checked: against ops.Product in the oracle, and against each other.
-constexpr int STRETCHES = 8;
+constexpr int STRETCHES = 8, STRETCH_THREADS = STRETCHES * WARP;
 
 struct Product {
     const u8* matrix;
@@ -63,7 +63,7 @@ DEV int gather_row(const int (&parts)[4]) {
 }
 
 // One or two rows. A block for each panel, and a warp for each stretch.
-template <class Type, int ROWS> KERNEL(STRETCHES* WARP) product_dp4a(Op op, const Step* step) {
+template <class Type, int ROWS> KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op op, const Step* step) {
     __shared__ float stretch_sums[STRETCHES][ROWS][PANEL_ROWS];
     Product product = product_of<Type>(op, step);
     int first_x = blockIdx.x * ROWS, lane = lane_id(), t = lane % 4;
@@ -124,7 +124,8 @@ DEV void multiply_group(float (&sums)[OCTETS][4][2], Block block, int group, con
 }
 
 // A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch.
-template <class Type, int OCTETS> KERNEL(STRETCHES* WARP) product_mma(Op op, const Step* step) {
+template <class Type, int OCTETS>
+KERNEL_RESIDENT(STRETCH_THREADS, OCTETS == 1 ? 2 : 1) product_mma(Op op, const Step* step) {
     __shared__ float stretch_sums[STRETCHES][8 * OCTETS][PANEL_ROWS];
     Product product = product_of<Type>(op, step);
     int first_x = blockIdx.x * 8 * OCTETS, g = lane_id() / 4, t = lane_id() % 4;
@@ -159,7 +160,7 @@ DEV void fill_stage(Stage& stage, const Product& product, int first_group, int g
 }
 
 // Prefill. A block for 4 panels by 64 rows, whose warps take a panel each and share x through two stages.
-template <class Type> KERNEL(TILE_PANELS* WARP) product_tiled(Op op, const Step* step) {
+template <class Type> KERNEL(TILE_PANELS * WARP) product_tiled(Op op, const Step* step) {
     __shared__ Stage stages[2];
     constexpr int OCTETS = TILE_ROWS / 8;
     Product product = product_of<Type>(op, step);
@@ -202,7 +203,7 @@ template <class Type> KERNEL(TILE_PANELS* WARP) product_tiled(Op op, const Step*
 
 // Float weights. A block for each panel and ROWS rows, a warp for each stretch, and lane t for every fourth column.
 // Activations stay f32, so the tensor cores are not used, and prefill is limited by the float units.
-template <class Type, int ROWS> KERNEL(STRETCHES* WARP) product_float(Op op, const Step* step) {
+template <class Type, int ROWS> KERNEL(STRETCH_THREADS) product_float(Op op, const Step* step) {
     __shared__ float stretch_sums[STRETCHES][ROWS][PANEL_ROWS];
     Product product = product_of<Type>(op, step);
     int first_x = blockIdx.x * ROWS, t = lane_id() % 4;

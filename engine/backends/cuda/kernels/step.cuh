@@ -1,7 +1,9 @@
 // What every kernel is given. An Op is frozen into the graph; all that changes between replays is in the Step, which
 // lies in device memory. records.py and inputs.py mirror these records, and engine/programs/ says what they mean.
 #define UNROLL _Pragma("unroll")
-#define KERNEL(threads) __global__ void __launch_bounds__(threads)
+// Left to itself, the assembler spills registers to make room for more resident blocks. So say how many are wanted.
+#define KERNEL_RESIDENT(threads, blocks) __global__ void __launch_bounds__(threads, blocks)
+#define KERNEL(threads) KERNEL_RESIDENT(threads, 1)
 
 constexpr int WARP = 32, PANEL_ROWS = 32, PAGE_TOKENS = 64, BLOCK_VALUES = 32;
 constexpr u32 ALL_LANES = ~0u;
