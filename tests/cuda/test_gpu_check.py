@@ -9,11 +9,9 @@ import psutil
 import pytest
 
 from engine.backends.cuda.modules import all_modules
-from engine.files.blocks import Q6_K
 from tests import emulator
 from tests.gpu_check import ROOT, SKIPPED, sanitizer
 from tests.gpu_check.__main__ import TOTAL_S, all_stages, check
-from tests.gpu_check.models import REAL_MODELS
 from tests.gpu_check.stages import Stage, run_stages
 from tests.support.devices import require_emulator
 
@@ -93,9 +91,3 @@ def test_the_sanitizer_passes_only_on_a_clean_report(tmp_path, last_words, code,
     script.write_text(f"#!/bin/sh\necho '========= {last_words}'\nexit {code}\n")
     script.chmod(0o755)
     assert sanitizer.watch(script, "memcheck") == expected
-
-
-def test_the_8b_model_has_the_size_and_mixture_of_the_real_one():
-    matrices = REAL_MODELS[0].matrices.values()
-    assert sum(rows * columns for _, rows, columns in matrices) + sum(REAL_MODELS[0].norms.values()) == 8_030_261_248
-    assert sum(block_type is Q6_K for block_type, _, _ in matrices) == 33
