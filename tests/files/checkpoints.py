@@ -73,6 +73,10 @@ def write_checkpoint(folder, *, config=None, tensors=None, tokenizer=None, files
     """Write a checkpoint and return its weights. The dictionaries add or replace entries; None removes one."""
     config = CONFIG | (config or {})
     weights = {name: value for name, value in (random_weights(config) | (tensors or {})).items() if value is not None}
+    return save_checkpoint(folder, config, weights, tokenizer=tokenizer, files=files, shards=shards)
+
+
+def save_checkpoint(folder, config, weights, *, tokenizer=None, files=None, shards=1):
     contents = {
         "config.json": config,
         "tokenizer.json": TOKENIZER | (tokenizer or {}),

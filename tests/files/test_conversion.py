@@ -141,7 +141,7 @@ def test_other_scaling_becomes_keys(folder, section, rope, keys):
 YARN = {"rope_type": "yarn", "factor": 4}
 UP = "model.layers.1.mlp.up_proj.weight"
 REFUSED = {
-    "architecture 'gpt2' cannot be converted (supported: llama)": {"files": {"config.json": {"model_type": "gpt2"}}},
+    "architecture 'gpt2' cannot be converted (supported: llama, ": {"files": {"config.json": {"model_type": "gpt2"}}},
     "already quantised": {"config": {"quantization_config": {"quant_method": "awq"}}},
     "hidden_act is 'gelu'": {"config": {"hidden_act": "gelu"}},
     "heads of 15 values": {"config": {"head_dim": 15}},

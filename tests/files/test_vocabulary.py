@@ -10,6 +10,7 @@ LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+QWEN2_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
 BOS_FIRST = {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]}
 SENTENCEPIECE = {
     "added_tokens": [{"id": id, "content": text, "special": True} for id, text in enumerate(["<unk>", "<s>", "</s>"])],
@@ -57,7 +58,8 @@ def test_byte_level_tokens_arrive_padded_to_the_embeddings(folder):
     [
         ("gpt-2", BYTE_LEVEL),
         ("llama-bpe", split_by(LLAMA3_PATTERN)),
-        ("qwen2", split_by(LLAMA3_PATTERN.replace("{1,3}", ""))),
+        ("qwen2", split_by(QWEN2_PATTERN)),
+        ("qwen35", split_by(QWEN2_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}"))),
     ],
 )
 def test_the_split_is_recognised(folder, pre, pre_tokenizer):

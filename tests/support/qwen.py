@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from engine.files.blocks import F32
 from tests.support.blueprints import Blueprint, is_always_f32, random_floats
 from tests.support.models import CHATML, TYPES_BY_NAME, VOCAB_SIZE, _vocabulary, random_blocks, write_gguf
 
@@ -55,7 +56,7 @@ def write_qwen(
         blueprint = replace(blueprint, shared_ffn=512 if blueprint.shared_ffn else 0)
     blueprint = replace(blueprint, **dimensions)
 
-    weights = {name: _random(name, shape, block_type, seed) for name, shape in blueprint.shapes().items()}
+    weights = random_weights(blueprint, block_type, seed)
     for name in FUSIONS if fused is True else fused or ():
         weights = fuse(weights, name)
     stored = {name: (value, block_type) if value.dtype == np.uint8 else value for name, value in weights.items()}
@@ -67,6 +68,11 @@ def write_qwen(
         "tokenizer.chat_template": chat_template,
     }
     return write_gguf(path, settings | (metadata or {}), stored | (tensors or {}))
+
+
+def random_weights(blueprint, block_type=F32, seed=0):
+    """By name: floats for what is F32, and otherwise the bytes of blocks."""
+    return {name: _random(name, shape, block_type, seed) for name, shape in blueprint.shapes().items()}
 
 
 def fuse(weights, fusion):
@@ -84,4 +90,5 @@ def _random(name, shape, block_type, seed):
         return random_floats(name, shape, rng)
     *rows, columns = shape
     assert columns % block_type.block_weights == 0, f"{name}'s rows of {columns} are not whole {block_type.name} blocks"
-    return random_blocks(block_type, math.prod(rows), columns, rng, columns**-0.5).reshape(*rows, -1)
+    blocks = random_blocks(block_type, math.prod(rows), columns, rng, columns**-0.5).reshape(*rows, -1)
+    return blocks.view(np.float32) if block_type is F32 else blocks

@@ -10,7 +10,7 @@ from engine.files import ModelFile
 from engine.text import Tokenizer, literals
 from engine.text import tokenizer as tokenizer_module
 from engine.text.byte_level import SPLIT_PATTERNS
-from tests.support.models import END_OF_TEXT, EOS, IM_START, VOCAB_SIZE
+from tests.support.models import BYTE_LETTERS, END_OF_TEXT, EOS, IM_START, VOCAB_SIZE
 from tests.text.vocabularies import byte_level_file, jumble, sentencepiece_file, tiny_file, train_merges
 
 TEXTS = st.lists(
@@ -98,6 +98,13 @@ def test_llama3_adds_bos_and_takes_whole_words(tmp_path):
     llama3, qwen = (Tokenizer(byte_level_file(tmp_path / f"{pre}.gguf", pre)) for pre in ("llama-bpe", "qwen2"))
     assert pieces(llama3, " unmerged", add_special=True) == [b"<|begin_of_text|>", b" unmerged"]
     assert qwen.encode(" unmerged", add_special=True) == list(b" unmerged")
+
+
+@pytest.mark.parametrize(("pre", "marked"), [("qwen2", [b"e", b"\xcc", b"\x81"]), ("qwen35", [b"e\xcc", b"\x81"])])
+def test_qwen_splits_every_digit_and_only_the_newer_keeps_a_mark_with_its_letter(tmp_path, pre, marked):
+    merges = [("e", BYTE_LETTERS[0xCC]), ("1", "2")]
+    tokenizer = Tokenizer(byte_level_file(tmp_path / "v.gguf", pre, merges))
+    assert pieces(tokenizer, "e\u030112") == [*marked, b"1", b"2"]
 
 
 def test_text_is_composed_only_if_the_file_says_so(tiny, tmp_path):

@@ -1,115 +1,110 @@
 """What a checkpoint of each architecture holds, and what GGUF calls it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from engine.files.convert.checkpoint import CONFIG, read_json, reading
-from engine.files.convert.config import Config, Identity
-from engine.files.convert.rope import Rope, convert_rope
-from engine.files.defects import Defect, quoted
-
-MAX_HEAD_WIDTH = 1 << 16  # Far beyond any model's. Arrays are sized by it before the weights can confirm it.
+from engine.files.convert import changes
+from engine.files.convert.changes import Change
 
 
 @dataclass(frozen=True)
 class Part:
-    """A weight, with a bias if the checkpoint has one. Names lack their `.weight` or `.bias`."""
-
     source: str
     target: str
-    axes: tuple[str, ...]  # Keys of Model.sizes.
-    paired: bool = False  # Rope pairs a head's rows (i, i + D/2) in the checkpoint, but (2i, 2i + 1) in GGUF.
+    axes: tuple[str, ...]  # Keys of Model.sizes. GGUF drops an axis called "one".
+    change: Change = changes.none
+    takes_bias: bool = False  # If the checkpoint has one.
+    exact: bool = False  # A small matrix on which much depends, so it is never quantised.
+    bare: bool = False  # Other names lack their `.weight` or `.bias`.
+
+
+Parts = tuple[Part, ...]
 
 
 @dataclass(frozen=True)
 class Architecture:
     gguf_name: str
-    layer: tuple[Part, ...]
+    attention: Parts
+    feed_forward: Parts
+    delta_net: Parts = ()
+    norm: Change = changes.none  # For the norms of the residual stream.
+    defaults: Mapping[str, object] = field(default_factory=dict)  # Where transformers' differ from those in Config.
+
+    @property
+    def has_experts(self) -> bool:
+        return ROUTER in self.feed_forward
+
+    def norms(self) -> Parts:
+        second = "post_attention_norm" if self.delta_net else "ffn_norm"
+        return (
+            Part("input_layernorm", "attn_norm", ("width",), self.norm),
+            Part("post_attention_layernorm", second, ("width",), self.norm),
+        )
+
+
+def _gated(source: str, suffix: str, ffn: str, *stack: str) -> Parts:
+    return (
+        Part(f"{source}.gate_proj", f"ffn_gate{suffix}", (*stack, ffn, "width"), takes_bias=not suffix),
+        Part(f"{source}.up_proj", f"ffn_up{suffix}", (*stack, ffn, "width"), takes_bias=not suffix),
+        Part(f"{source}.down_proj", f"ffn_down{suffix}", (*stack, "width", ffn), takes_bias=not suffix),
+    )
+
+
+def _head_norms(change: Change) -> Parts:
+    return tuple(Part(f"self_attn.{name}", f"attn_{name}", ("head",), change) for name in ("q_norm", "k_norm"))
 
 
 EMBEDDINGS = Part("model.embed_tokens", "token_embd", ("vocab", "width"))
 OUTPUT_NORM = Part("model.norm", "output_norm", ("width",))
 OUTPUT = Part("lm_head", "output", ("vocab", "width"))
 
-# By the model_type of config.json.
+Q = Part("self_attn.q_proj", "attn_q", ("queries", "width"), takes_bias=True)
+K = Part("self_attn.k_proj", "attn_k", ("keys", "width"), takes_bias=True)
+V = Part("self_attn.v_proj", "attn_v", ("keys", "width"), takes_bias=True)
+OUT = Part("self_attn.o_proj", "attn_output", ("width", "queries"), takes_bias=True)
+LLAMA_ATTENTION = (replace(Q, change=changes.pair_rows), replace(K, change=changes.pair_rows), V, OUT)
+NORMED_ATTENTION = (Q, K, V, OUT, *_head_norms(changes.none))
+GATED_ATTENTION = (replace(Q, axes=("gated_queries", "width")), K, V, OUT, *_head_norms(changes.add_one))
+
+DELTA_NET = (
+    Part("linear_attn.in_proj_qkv", "attn_qkv", ("channels", "width"), changes.deal_value_rows),
+    Part("linear_attn.in_proj_z", "attn_gate", ("values", "width"), changes.deal_value_rows),
+    Part("linear_attn.in_proj_a", "ssm_alpha", ("value_heads", "width"), changes.deal_head_rows, exact=True),
+    Part("linear_attn.in_proj_b", "ssm_beta", ("value_heads", "width"), changes.deal_head_rows, exact=True),
+    Part("linear_attn.conv1d", "ssm_conv1d", ("channels", "one", "taps"), changes.deal_value_rows, exact=True),
+    Part("linear_attn.A_log", "ssm_a", ("value_heads",), changes.decay_rates, bare=True),
+    Part("linear_attn.dt_bias", "ssm_dt.bias", ("value_heads",), changes.deal_head_rows, bare=True),
+    Part("linear_attn.norm", "ssm_norm", ("state",)),  # The one norm of a hybrid that is stored as it is used.
+    Part("linear_attn.out_proj", "ssm_out", ("width", "values"), changes.deal_value_columns),
+)
+
+MLP = _gated("mlp", "", "ffn")
+ROUTER = Part("mlp.gate", "ffn_gate_inp", ("experts", "width"), exact=True)
+EXPERTS = (ROUTER, *_gated("mlp.experts.{}", "_exps", "expert_ffn", "experts"))
+SHARED_EXPERT = (
+    Part("mlp.shared_expert_gate", "ffn_gate_inp_shexp", ("one", "width")),
+    *_gated("mlp.shared_expert", "_shexp", "shared_ffn"),
+)
+
+# Multi-token prediction: these, and one more attention layer.
+MTP = (
+    Part("fc", "nextn.eh_proj", ("width", "two_widths")),
+    Part("pre_fc_norm_embedding", "nextn.enorm", ("width",), changes.add_one),
+    Part("pre_fc_norm_hidden", "nextn.hnorm", ("width",), changes.add_one),
+    Part("norm", "nextn.shared_head_norm", ("width",), changes.add_one),
+)
+
+_QWEN = {"max_position_embeddings": 32768}
+_HYBRID = _QWEN | {"head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": True}
+
+# By the model_type of config.json, less any `_text`.
 ARCHITECTURES = {
-    "llama": Architecture(
-        "llama",
-        (
-            Part("input_layernorm", "attn_norm", ("width",)),
-            Part("self_attn.q_proj", "attn_q", ("queries", "width"), paired=True),
-            Part("self_attn.k_proj", "attn_k", ("keys", "width"), paired=True),
-            Part("self_attn.v_proj", "attn_v", ("keys", "width")),
-            Part("self_attn.o_proj", "attn_output", ("width", "queries")),
-            Part("post_attention_layernorm", "ffn_norm", ("width",)),
-            Part("mlp.gate_proj", "ffn_gate", ("ffn", "width")),
-            Part("mlp.up_proj", "ffn_up", ("ffn", "width")),
-            Part("mlp.down_proj", "ffn_down", ("width", "ffn")),
-        ),
+    "llama": Architecture("llama", LLAMA_ATTENTION, MLP),
+    "qwen2": Architecture("qwen2", (Q, K, V, OUT), MLP, defaults=_QWEN),
+    "qwen3": Architecture("qwen3", NORMED_ATTENTION, MLP, defaults=_QWEN | {"head_dim": 128}),
+    "qwen3_moe": Architecture("qwen3moe", NORMED_ATTENTION, EXPERTS, defaults=_QWEN),
+    "qwen3_5": Architecture("qwen35", GATED_ATTENTION, MLP, DELTA_NET, changes.add_one, _HYBRID),
+    "qwen3_5_moe": Architecture(
+        "qwen35moe", GATED_ATTENTION, EXPERTS + SHARED_EXPERT, DELTA_NET, changes.add_one, _HYBRID
     ),
 }
-
-
-@dataclass(frozen=True)
-class Model:
-    architecture: Architecture
-    config: Config
-    rope: Rope
-
-    def parts(self) -> Iterator[Part]:
-        yield EMBEDDINGS
-        for index in range(self.config.num_hidden_layers):
-            for part in self.architecture.layer:
-                yield replace(part, source=f"model.layers.{index}.{part.source}", target=f"blk.{index}.{part.target}")
-        yield OUTPUT_NORM
-        if not self.config.tie_word_embeddings:
-            yield OUTPUT
-
-    @property
-    def sizes(self) -> Mapping[str, int]:
-        config = self.config
-        return {
-            "vocab": config.vocab_size,
-            "width": config.hidden_size,
-            "ffn": config.intermediate_size,
-            "queries": config.num_attention_heads * config.head_width,
-            "keys": config.kv_heads * config.head_width,
-        }
-
-    @property
-    def metadata(self) -> dict[str, object]:
-        config = self.config
-        settings = {
-            "vocab_size": config.vocab_size,
-            "block_count": config.num_hidden_layers,
-            "context_length": config.max_position_embeddings,
-            "embedding_length": config.hidden_size,
-            "feed_forward_length": config.intermediate_size,
-            "attention.head_count": config.num_attention_heads,
-            "attention.head_count_kv": config.kv_heads,
-            "attention.key_length": config.head_width,
-            "attention.value_length": config.head_width,
-            "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-            **self.rope.metadata,
-        }
-        return {f"{self.architecture.gguf_name}.{key}": value for key, value in settings.items()}
-
-
-def describe_model(folder: Path) -> Model:
-    """Read config.json, and refuse a model that GGUF would not describe faithfully."""
-    identity = read_json(folder, CONFIG, Identity)
-    if identity.model_type not in ARCHITECTURES:
-        raise Defect(
-            f"a checkpoint of architecture {quoted(identity.model_type)} cannot be converted "
-            f"(supported: {', '.join(ARCHITECTURES)})"
-        )
-    if identity.quantization_config:
-        raise Defect("this checkpoint is already quantised and cannot be converted; use the original, or a GGUF file")
-    config = read_json(folder, CONFIG, Config)
-    with reading(CONFIG):
-        if config.hidden_act != "silu":
-            raise Defect(f"hidden_act is {quoted(config.hidden_act)}, but GGUF implies 'silu'")
-        if config.head_width not in range(2, MAX_HEAD_WIDTH, 2):
-            raise Defect(f"heads of {config.head_width} values are not supported")
-        return Model(ARCHITECTURES[identity.model_type], config, convert_rope(config))

@@ -1,11 +1,28 @@
-"""The parts of config.json that a conversion reads, with transformers' defaults."""
+"""The parts of config.json that a conversion reads, with transformers' defaults.
 
-from typing import Annotated, Any
+Each group of settings refuses what GGUF cannot say, and gives its tensors' sizes and its keys, less their prefix.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from engine.files.convert.checkpoint import CONFIG, read_json
+from engine.files.defects import Defect, quoted
+
+MAX_HEAD_WIDTH = 1 << 16  # Far beyond any model's. Arrays are sized by it before the weights can confirm it.
+
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """A model that also sees keeps the language model's settings one level down."""
+    settings = read_json(folder, CONFIG, dict[str, Any])
+    if not isinstance(inner := settings.get("text_config"), dict):
+        return settings
+    return settings | inner | {key: settings[key] for key in ("model_type", "tie_word_embeddings") if key in settings}
 
 
 class Identity(msgspec.Struct):
@@ -18,7 +35,6 @@ class Identity(msgspec.Struct):
 class Config(msgspec.Struct):
     vocab_size: Size
     hidden_size: Size
-    intermediate_size: Size
     num_hidden_layers: Size
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
@@ -27,10 +43,19 @@ class Config(msgspec.Struct):
     rms_norm_eps: Positive = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
+    use_sliding_window: bool = False
     rope_theta: Positive = 10000.0
     partial_rotary_factor: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None  # Transformers 5 gathers all the rope settings here.
+
+    def __post_init__(self) -> None:
+        if self.hidden_act != "silu":
+            raise Defect(f"hidden_act is {quoted(self.hidden_act)}, but GGUF implies 'silu'")
+        if self.head_width not in range(2, MAX_HEAD_WIDTH, 2):
+            raise Defect(f"heads of {self.head_width} values are not supported")
+        if self.use_sliding_window:
+            raise Defect("use_sliding_window is set, but GGUF implies full attention")
 
     @property
     def kv_heads(self) -> int:
@@ -39,3 +64,121 @@ class Config(msgspec.Struct):
     @property
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def sizes(self) -> dict[str, int]:
+        return {
+            "one": 1,
+            "vocab": self.vocab_size,
+            "width": self.hidden_size,
+            "two_widths": 2 * self.hidden_size,
+            "head": self.head_width,
+            "queries": self.num_attention_heads * self.head_width,
+            "gated_queries": 2 * self.num_attention_heads * self.head_width,
+            "keys": self.kv_heads * self.head_width,
+        }
+
+    def metadata(self) -> dict[str, object]:
+        return {
+            "vocab_size": self.vocab_size,
+            "context_length": self.max_position_embeddings,
+            "embedding_length": self.hidden_size,
+            "attention.head_count": self.num_attention_heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_width,
+            "attention.value_length": self.head_width,
+            "attention.layer_norm_rms_epsilon": self.rms_norm_eps,
+        }
+
+
+class Dense(msgspec.Struct):
+    intermediate_size: Size
+
+    def sizes(self) -> dict[str, int]:
+        return {"ffn": self.intermediate_size}
+
+    def metadata(self) -> dict[str, object]:
+        return {"feed_forward_length": self.intermediate_size}
+
+
+class Experts(msgspec.Struct):
+    moe_intermediate_size: Size
+    num_experts_per_tok: Size
+    num_experts: Size | None = None
+    num_local_experts: Size | None = None  # The newer spelling.
+    shared_expert_intermediate_size: int = 0
+    norm_topk_prob: bool = False
+    decoder_sparse_step: int = 1
+    mlp_only_layers: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.count < self.num_experts_per_tok:
+            raise Defect(f"each token takes {self.num_experts_per_tok} experts, but num_experts is {self.count}")
+        if not self.norm_topk_prob:
+            raise Defect("norm_topk_prob is off, but GGUF implies that the chosen experts' shares sum to 1")
+        if self.decoder_sparse_step != 1 or self.mlp_only_layers:
+            raise Defect("some layers have no experts, which GGUF cannot describe")
+
+    @property
+    def count(self) -> int:
+        return self.num_local_experts or self.num_experts or 0
+
+    def sizes(self) -> dict[str, int]:
+        shared_ffn = self.shared_expert_intermediate_size
+        return {"experts": self.count, "expert_ffn": self.moe_intermediate_size, "shared_ffn": shared_ffn}
+
+    def metadata(self) -> dict[str, object]:
+        metadata: dict[str, object] = {
+            "expert_count": self.count,
+            "expert_used_count": self.num_experts_per_tok,
+            "expert_feed_forward_length": self.moe_intermediate_size,
+        }
+        if self.shared_expert_intermediate_size > 0:
+            metadata["expert_shared_feed_forward_length"] = self.shared_expert_intermediate_size
+        return metadata
+
+
+class DeltaNet(msgspec.Struct):
+    num_hidden_layers: Size
+    linear_num_key_heads: Size = 16
+    linear_num_value_heads: Size = 32
+    linear_key_head_dim: Size = 128
+    linear_value_head_dim: Size = 128
+    linear_conv_kernel_dim: Size = 4
+    full_attention_interval: Size = 4
+    layer_types: list[Literal["linear_attention", "full_attention"]] | None = None  # It overrides the interval.
+
+    def __post_init__(self) -> None:
+        if self.linear_key_head_dim != self.linear_value_head_dim:
+            raise Defect("linear_key_head_dim and linear_value_head_dim differ, but GGUF has one size for both")
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise Defect("linear_num_value_heads is not a multiple of linear_num_key_heads")
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise Defect(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
+
+    def is_in(self, layer: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[layer] == "linear_attention"
+        return (layer + 1) % self.full_attention_interval != 0
+
+    def sizes(self) -> dict[str, int]:
+        key_heads, value_heads, state = self.linear_num_key_heads, self.linear_num_value_heads, self.linear_key_head_dim
+        return {
+            "key_heads": key_heads,
+            "value_heads": value_heads,
+            "state": state,
+            "values": value_heads * state,
+            "channels": (2 * key_heads + value_heads) * state,
+            "taps": self.linear_conv_kernel_dim,
+        }
+
+    def metadata(self) -> dict[str, object]:
+        first_attention = next((layer for layer in range(self.num_hidden_layers) if not self.is_in(layer)), None)
+        return {
+            # Older readers go by this alone.
+            "full_attention_interval": 1 + (self.num_hidden_layers if first_attention is None else first_attention),
+            "ssm.group_count": self.linear_num_key_heads,
+            "ssm.time_step_rank": self.linear_num_value_heads,
+            "ssm.state_size": self.linear_key_head_dim,
+            "ssm.inner_size": self.linear_num_value_heads * self.linear_key_head_dim,
+            "ssm.conv_kernel": self.linear_conv_kernel_dim,
+        }

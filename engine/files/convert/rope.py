@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -9,6 +10,10 @@ from numpy.typing import NDArray
 
 from engine.files.convert.config import Config, Positive, Size
 from engine.files.defects import Defect, quoted
+
+DEFAULT_SECTIONS = [11, 11, 10]
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
@@ -25,6 +30,9 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     beta_slow: Positive | None = None
     truncate: bool = True
     finetuned: bool = False  # Has no effect.
+    # Which pairs follow an image's rows and columns. Text turns them all alike, but llama.cpp wants to be told.
+    mrope_section: Annotated[list[Count], msgspec.Meta(min_length=3, max_length=3)] | None = None
+    mrope_interleaved: bool = True
 
 
 @dataclass(frozen=True)
@@ -33,14 +41,19 @@ class Rope:
     divisors: NDArray[np.float32] | None = None  # One for each pair's frequency: the tensor `rope_freqs`.
 
 
-def convert_rope(config: Config) -> Rope:
+def convert_rope(config: Config, *, multimodal: bool) -> Rope:
+    """Only the multimodal rope of the hybrids may turn part of a head."""
     settings = _read_settings(config)
     kind = settings.rope_type or settings.type
     if kind not in ("default", "linear", "yarn", "llama3"):
         raise Defect(f"rope type {quoted(kind)} cannot be stored in GGUF; only linear, yarn and llama3 scaling can")
-    if settings.partial_rotary_factor not in (None, 1):
-        raise Defect(f"partial_rotary_factor = {settings.partial_rotary_factor} is not supported")
-    metadata: dict[str, object] = {"rope.freq_base": settings.rope_theta, "rope.dimension_count": config.head_width}
+    share = 1 if settings.partial_rotary_factor is None else settings.partial_rotary_factor
+    if share != 1 and not (multimodal and 0 < share < 1 and int(share * config.head_width) % 2 == 0):
+        raise Defect(f"partial_rotary_factor = {share} is not supported")
+    width = int(share * config.head_width)
+    metadata: dict[str, object] = {"rope.freq_base": settings.rope_theta, "rope.dimension_count": width}
+    if multimodal:
+        metadata["rope.dimension_sections"] = [*(settings.mrope_section or DEFAULT_SECTIONS), 0]
     if kind == "default":
         return Rope(metadata)
 
@@ -48,7 +61,7 @@ def convert_rope(config: Config) -> Rope:
         raise Defect(f"{kind} rope scaling needs a factor")
     trained_tokens = settings.original_max_position_embeddings or config.max_position_embeddings
     if kind == "llama3":
-        return Rope(metadata, _llama3_divisors(settings, factor, trained_tokens, config.head_width))
+        return Rope(metadata, _llama3_divisors(settings, factor, trained_tokens, width))
     metadata |= {"rope.scaling.type": kind, "rope.scaling.factor": factor}
     if kind == "yarn":
         metadata |= _yarn_metadata(settings, factor, trained_tokens)
@@ -69,9 +82,8 @@ def _read_settings(config: Config) -> Settings:
 def _yarn_metadata(settings: Settings, factor: float, trained_tokens: int) -> dict[str, object]:
     if not settings.truncate:
         raise Defect("yarn with truncate = false cannot be stored in GGUF")
-    implied_magnitude = 1 + 0.1 * math.log(
-        max(factor, 1)
-    )  # GGUF's factor multiplies this; the checkpoint's replaces it.
+    # GGUF's attention factor multiplies this, where the checkpoint's replaces it.
+    implied_magnitude = 1 + 0.1 * math.log(max(factor, 1))
     keys = {
         "original_context_length": trained_tokens,
         "attn_factor": settings.attention_factor and settings.attention_factor / implied_magnitude,
@@ -81,11 +93,11 @@ def _yarn_metadata(settings: Settings, factor: float, trained_tokens: int) -> di
     return {f"rope.scaling.{key}": value for key, value in keys.items() if value is not None}
 
 
-def _llama3_divisors(settings: Settings, factor: float, trained_tokens: int, head_width: int) -> NDArray[np.float32]:
+def _llama3_divisors(settings: Settings, factor: float, trained_tokens: int, width: int) -> NDArray[np.float32]:
     """Pairs that turned often within the trained context keep their speed; slow ones are slowed by `factor`."""
     low, high = settings.low_freq_factor, settings.high_freq_factor
     if high <= low:
         raise Defect("llama3 rope scaling needs a high_freq_factor above its low_freq_factor")
-    turns = trained_tokens * settings.rope_theta ** (-np.arange(0, head_width, 2) / head_width) / math.tau
+    turns = trained_tokens * settings.rope_theta ** (-np.arange(0, width, 2) / width) / math.tau
     kept = np.clip((turns - low) / (high - low), 0, 1)
     return np.asarray(1 / (kept + (1 - kept) / factor), np.float32)

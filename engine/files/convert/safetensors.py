@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from mmap import mmap
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from engine.files.mapped import map_file, release
 
 LENGTH_BYTES = 8
 TABLE_LIMIT_BYTES = 100_000_000  # The format's own limit.
+SLICE_WEIGHTS = 1 << 18  # Quantising makes several temporaries of this size, which then stay in the processor's cache.
 STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # NumPy has no BF16.
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -35,10 +36,17 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
 
-    def slices(self, rows: int) -> Iterator[NDArray[np.float32]]:
-        """Yield copies of up to `rows` entries of the first axis, keeping none of the file resident."""
-        storage = np.dtype(STORAGE[self.dtype])
-        row_bytes = math.prod(self.shape[1:]) * storage.itemsize
+    def require_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            raise Defect(f"tensor {quoted(name)} is {quoted(list(self.shape))}, but config.json implies {list(shape)}")
+
+    def rows(self, first: int, count: int) -> Self:
+        return replace(self, offset=self.offset + first * self._row_bytes, shape=(count, *self.shape[1:]))
+
+    def slices(self, multiple_of: int = 1) -> Iterator[NDArray[np.float32]]:
+        """Yield copies of consecutive rows, keeping none of the file resident."""
+        storage, row_bytes = np.dtype(STORAGE[self.dtype]), self._row_bytes
+        rows = max(1, SLICE_WEIGHTS // (math.prod(self.shape[1:]) * multiple_of)) * multiple_of
         end = self.offset + self.shape[0] * row_bytes
         for start in range(self.offset, end, rows * row_bytes):
             stop = min(start + rows * row_bytes, end)
@@ -48,6 +56,10 @@ class StoredTensor:
                 yield (values.astype(np.uint32) << 16).view(np.float32)
             else:
                 yield values.astype(np.float32)
+
+    @property
+    def _row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * np.dtype(STORAGE[self.dtype]).itemsize
 
 
 def read_tensors(folder: Path, files: Iterable[str]) -> dict[str, StoredTensor]:

@@ -17,6 +17,7 @@ from engine.files.convert.checkpoint import (
     read_json,
     reading,
 )
+from engine.files.convert.config import read_settings
 from engine.files.convert.pipeline import Step
 from engine.files.defects import Defect, quoted
 
@@ -146,7 +147,9 @@ def _special_ids(folder: Path, settings: TokenizerConfig, tokens: list[str]) -> 
     def valid(*candidates: int | None) -> list[int]:
         return [found for found in dict.fromkeys(candidates) if found is not None and 0 <= found < len(tokens)]
 
-    config = read_json(folder, CONFIG, SpecialIds)
+    model_settings = read_settings(folder)
+    with reading(CONFIG):
+        config = msgspec.convert(model_settings, SpecialIds)
     generation = read_json(folder, GENERATION_CONFIG, SpecialIds, optional=True)
     ids_by_roles = {
         ("bos",): valid(find(settings.bos_token), config.bos_token_id),

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.files.blocks import BF16, F16, F32, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, BlockType
-from engine.files.convert.architectures import OUTPUT, Model
+from engine.files.convert.architectures import Part
+from engine.files.convert.model import Model
 from engine.files.convert.safetensors import StoredTensor
 from engine.files.defects import Defect, quoted
 
 TARGET_TYPES = {block_type.name: block_type for block_type in (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1)}
-SLICE_WEIGHTS = 1 << 18  # Quantising makes several temporaries of this size, which then stay in the processor's cache.
-DERIVED_SUFFIX = ".rotary_emb.inv_freq"  # Older checkpoints store this, though it follows from the settings.
 
 
 @dataclass(frozen=True)
@@ -48,48 +48,36 @@ def target_type(name: str | None) -> BlockType:
 
 def plan_weights(model: Model, stored: Mapping[str, StoredTensor], block_type: BlockType) -> list[Weight]:
     """Match the checkpoint's tensors with the model's parts. Any that is missing, misshapen or left over is refused."""
-    unclaimed = {name: tensor for name, tensor in stored.items() if not name.endswith(DERIVED_SUFFIX)}
-    if model.config.tie_word_embeddings:
-        unclaimed.pop(f"{OUTPUT.source}.weight", None)
+    unclaimed, sizes = dict(stored), model.sizes()
     weights = []
     if (divisors := model.rope.divisors) is not None:
         weights.append(Weight("rope_freqs.weight", F32, divisors.shape, [divisors]))
-
     for part in model.parts():
-        matrix_shape = tuple(model.sizes[axis] for axis in part.axes)
-        shapes = {"weight": matrix_shape}
-        if f"{part.source}.bias" in unclaimed:
-            shapes["bias"] = matrix_shape[:1]
-        for kind, shape in shapes.items():
-            tensor = _claim(unclaimed, f"{part.source}.{kind}", shape)
-            values = _paired(tensor, model.config.head_width) if part.paired else tensor.slices(_slice_rows(shape))
-            weights.append(Weight(f"{part.target}.{kind}", _storage(shape, block_type), shape, values))
-
+        weights.append(_claim(unclaimed, part, "" if part.bare else ".weight", sizes, block_type))
+        if part.takes_bias and f"{part.source}.bias" in unclaimed:
+            weights.append(_claim(unclaimed, replace(part, axes=part.axes[:1]), ".bias", sizes, block_type))
     if unclaimed:
         raise Defect(f"tensor {quoted(min(unclaimed))} has no place in the model that config.json describes")
     return weights
 
 
-def _claim(unclaimed: dict[str, StoredTensor], name: str, shape: tuple[int, ...]) -> StoredTensor:
-    if name not in unclaimed:
-        raise Defect(f"tensor {quoted(name)} is missing")
-    tensor = unclaimed.pop(name)
-    if tensor.shape != shape:
-        raise Defect(f"tensor {quoted(name)} is {quoted(list(tensor.shape))}, but config.json implies {list(shape)}")
-    return tensor
+def _claim(
+    unclaimed: dict[str, StoredTensor], part: Part, suffix: str, sizes: Mapping[str, int], block_type: BlockType
+) -> Weight:
+    """A source with a gap in its name is one tensor for each entry of the first axis: an expert."""
+    is_stack = "{}" in part.source
+    sources = []
+    for index in range(sizes[part.axes[0]] if is_stack else 1):
+        if (name := part.source.format(index) + suffix) not in unclaimed:
+            raise Defect(f"tensor {quoted(name)} is missing")
+        sources.append(unclaimed.pop(name))
+        sources[-1].require_shape(name, tuple(sizes[axis] for axis in part.axes[is_stack:]))
+    shape = tuple(sizes[axis] for axis in part.axes if axis != "one")
+    values = chain.from_iterable(part.change(source, sizes) for source in sources)
+    return Weight(part.target + suffix, F32 if part.exact else _storage(shape, block_type), shape, values)
 
 
 def _storage(shape: tuple[int, ...], block_type: BlockType) -> BlockType:
     if len(shape) == 1:
         return F32
     return F16 if shape[-1] % block_type.block_weights else block_type
-
-
-def _slice_rows(shape: tuple[int, ...], multiple_of: int = 1) -> int:
-    return max(1, SLICE_WEIGHTS // (math.prod(shape[1:]) * multiple_of)) * multiple_of
-
-
-def _paired(tensor: StoredTensor, head_width: int) -> Iterator[NDArray[np.float32]]:
-    """Interleave the two halves of every head's rows."""
-    for rows in tensor.slices(_slice_rows(tensor.shape, head_width)):
-        yield rows.reshape(-1, 2, head_width // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)

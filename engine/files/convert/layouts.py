@@ -1,0 +1,42 @@
+"""Checkpoints of one model name and pack its tensors in several ways. This reduces them to one."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from engine.files.convert.architectures import OUTPUT
+from engine.files.convert.model import Model
+from engine.files.convert.safetensors import StoredTensor
+from engine.files.defects import Defect, quoted
+
+# The vision tower, and the frequencies that older checkpoints store although they follow from the settings.
+LEFT_OUT = re.compile(r"^(model\.)?visual\.|\.rotary_emb\.inv_freq$")
+STACKED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<matrices>gate_up|down)_proj(\.weight)?")
+
+
+def plain_layout(model: Model, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The language model's tensors, named as if it had no eyes, with a tensor for each matrix of each expert."""
+    tensors: dict[str, StoredTensor] = {}
+    for stored_name, stored_tensor in stored.items():
+        if LEFT_OUT.search(stored_name):
+            continue
+        plain_name = stored_name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
+        for name, tensor in _unstacked(plain_name, stored_tensor, model.sizes()):
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise Defect(f"tensor {quoted(name)} is there twice, under different names")
+    if model.config.tie_word_embeddings:
+        tensors.pop(f"{OUTPUT.source}.weight", None)
+    return tensors
+
+
+def _unstacked(name: str, tensor: StoredTensor, sizes: Mapping[str, int]) -> Iterator[tuple[str, StoredTensor]]:
+    if "experts" not in sizes or not (stack := STACKED_EXPERTS.fullmatch(name)):
+        yield name, tensor
+        return
+    matrices, ffn, width = stack["matrices"].split("_"), sizes["expert_ffn"], sizes["width"]
+    rows, columns = (width, ffn) if matrices == ["down"] else (ffn, width)
+    tensor.require_shape(name, (sizes["experts"], len(matrices) * rows, columns))
+    for expert in range(sizes["experts"]):
+        together = replace(tensor.rows(expert, 1), shape=tensor.shape[1:])
+        for index, matrix in enumerate(matrices):
+            yield f"{stack['experts']}.{expert}.{matrix}_proj.weight", together.rows(index * rows, rows)

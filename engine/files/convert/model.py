@@ -1,0 +1,90 @@
+"""The model that a checkpoint's config.json describes: its parts, their sizes, and its GGUF settings."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from engine.files.convert.architectures import (
+    ARCHITECTURES,
+    EMBEDDINGS,
+    MTP,
+    OUTPUT,
+    OUTPUT_NORM,
+    Architecture,
+    Part,
+    Parts,
+)
+from engine.files.convert.checkpoint import CONFIG, reading
+from engine.files.convert.config import Config, DeltaNet, Dense, Experts, Identity, read_settings
+from engine.files.convert.rope import Rope, convert_rope
+from engine.files.defects import Defect, quoted
+
+
+@dataclass(frozen=True)
+class Model:
+    architecture: Architecture
+    config: Config
+    rope: Rope
+    feed_forward: Dense | Experts
+    delta_net: DeltaNet | None
+    has_mtp: bool = False
+
+    def parts(self) -> Iterator[Part]:
+        architecture, layers = self.architecture, self.config.num_hidden_layers
+        common = architecture.norms() + architecture.feed_forward
+        yield EMBEDDINGS
+        for layer in range(layers):
+            mixer = architecture.delta_net if self._is_recurrent(layer) else architecture.attention
+            yield from _placed(mixer + common, f"model.layers.{layer}", layer)
+        if self.has_mtp:
+            yield from _placed(architecture.attention + common, "mtp.layers.0", layers)
+            yield from _placed(MTP, "mtp", layers)
+        yield replace(OUTPUT_NORM, change=architecture.norm)
+        if not self.config.tie_word_embeddings:
+            yield OUTPUT
+
+    def sizes(self) -> dict[str, int]:
+        return self.config.sizes() | self.feed_forward.sizes() | (self.delta_net.sizes() if self.delta_net else {})
+
+    def metadata(self) -> dict[str, object]:
+        blocks = self.config.num_hidden_layers + self.has_mtp
+        keys = {"block_count": blocks, **self.config.metadata(), **self.feed_forward.metadata(), **self.rope.metadata}
+        if self.delta_net:
+            keys |= self.delta_net.metadata()
+            keys["attention.recurrent_layers"] = [self._is_recurrent(block) for block in range(blocks)]
+        if self.has_mtp:
+            keys["nextn_predict_layers"] = 1
+        return {f"{self.architecture.gguf_name}.{key}": value for key, value in keys.items()}
+
+    def _is_recurrent(self, block: int) -> bool:
+        return self.delta_net is not None and block < self.config.num_hidden_layers and self.delta_net.is_in(block)
+
+
+def describe_model(folder: Path) -> Model:
+    """Read config.json, and refuse a model that GGUF would not describe faithfully."""
+    settings = read_settings(folder)
+    with reading(CONFIG):
+        identity = msgspec.convert(settings, Identity)
+    if (architecture := ARCHITECTURES.get(identity.model_type.removesuffix("_text"))) is None:
+        raise Defect(
+            f"a checkpoint of architecture {quoted(identity.model_type)} cannot be converted "
+            f"(supported: {', '.join(ARCHITECTURES)})"
+        )
+    if identity.quantization_config:
+        raise Defect("this checkpoint is already quantised and cannot be converted; use the original, or a GGUF file")
+    settings = {**architecture.defaults, **settings}
+    with reading(CONFIG):
+        config = msgspec.convert(settings, Config)
+        return Model(
+            architecture,
+            config,
+            convert_rope(config, multimodal=bool(architecture.delta_net)),
+            msgspec.convert(settings, Experts) if architecture.has_experts else msgspec.convert(settings, Dense),
+            msgspec.convert(settings, DeltaNet) if architecture.delta_net else None,
+        )
+
+
+def _placed(parts: Parts, source: str, block: int) -> Iterator[Part]:
+    return (replace(part, source=f"{source}.{part.source}", target=f"blk.{block}.{part.target}") for part in parts)
