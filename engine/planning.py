@@ -59,7 +59,7 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
     prompt_tokens = prompt_tokens or max(min(arrival.max_prompt_tokens(max_tokens), room_tokens), 1)
 
     def cost(tokens: int, shape: Shape) -> dict[Item, int]:
-        return pool.cost(ceil_div(tokens, PAGE_TOKENS), shape)
+        return pool.cost(1, ceil_div(tokens, PAGE_TOKENS), shape)
 
     refusal = None
     try:
@@ -116,7 +116,7 @@ def _rehearse_prefill(parts: Assembly, prompt_tokens: int) -> tuple[dict[Item, i
     parts.scheduler.submit([job])
     costs, chunks = [], []
     while step := parts.scheduler.plan():
-        costs.append(parts.pool.cost(len(job.pages), step.shape))
+        costs.append(parts.pool.cost(1, len(job.pages), step.shape))
         chunks.append(step.rows[job])
         parts.scheduler.held()
         parts.scheduler.land([Pick(0) for _ in step.sampled])

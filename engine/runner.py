@@ -93,7 +93,7 @@ def _widened(raw: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
 def _batch(step: Step) -> Batch:
     batch = Batch()
     for job, rows in step.rows.items():
-        batch.add_sequence(job.pages, job.stored, job.tokens(job.stored, job.stored + rows))
+        batch.add_sequence(job.pages, job.stored, job.tokens(job.stored, job.stored + rows), recurrent=job.recurrent)
         if rows == job.unread:
             first, how = len(batch.adjustments), job.sampling
             batch.adjustments += _adjustments(job)

@@ -45,7 +45,7 @@ class Device(Protocol):
         """Store a weight at its offset. A slice is [rows, row bytes] as in the file; all but the last, whole panels."""
 
     def run(self, program: Program, bindings: Bindings, batch: Batch) -> None:
-        """Writes the scratch, and the batch's slots in its pages."""
+        """Writes the scratch and the batch's slots in its pages, and advances recurrent state: so never run twice."""
 
     def abandon(self) -> None:
         """From any thread: no more results are wanted. A long `run`, now or later, may raise InterruptedError."""

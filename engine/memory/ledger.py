@@ -18,6 +18,7 @@ from engine.units import format_bytes, round_up
 class Item(StrEnum):
     TARGET = "target"
     KV = "kv"
+    RECURRENT = "recurrent"
     SCRATCH = "scratch"
     INPUTS = "inputs"
     GRAPHS = "graphs"

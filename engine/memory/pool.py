@@ -1,4 +1,4 @@
-"""One model's memory on one device: weights, KV pages and scratch, and what any step would cost in them."""
+"""One model's memory on one device: weights, sequence state and scratch, and what any step would cost in them."""
 
 from engine.memory.footprint import Footprint
 from engine.memory.ledger import Item, Lease, Ledger, Shortfall
@@ -21,6 +21,7 @@ class MemoryPool:
         self._scratch_sizes: dict[Shape, int] = {}
         self._weight_sizes = [ledger.charge(group.nbytes) for group in model.weight_groups]
         self.weight_bytes = sum(self._weight_sizes)
+        self.recurrent_bytes = ledger.charge(model.recurrent_bytes)  # For each sequence, however long.
 
     def scratch_bytes(self, shape: Shape) -> int:
         if shape not in self._scratch_sizes:
@@ -29,17 +30,18 @@ class MemoryPool:
             self._scratch_sizes[shape] = self.ledger.charge(nbytes)
         return self._scratch_sizes[shape]
 
-    def cost(self, pages: int, shape: Shape) -> dict[Item, int]:
-        """All that is held while a step of this shape runs, with this many pages live."""
+    def cost(self, sequences: int, pages: int, shape: Shape) -> dict[Item, int]:
+        """All that is held while a step of this shape runs, with this many sequences and pages live."""
         return {
             Item.TARGET: self.weight_bytes,
             Item.KV: self.pages.bytes_for(pages),
+            **({Item.RECURRENT: sequences * self.recurrent_bytes} if self.recurrent_bytes else {}),
             Item.SCRATCH: self.scratch_bytes(shape),
             **self._standing_sizes,
         }
 
-    def shortfall(self, pages: int, shape: Shape) -> Shortfall | None:
-        return self.ledger.shortfall(self.cost(pages, shape))
+    def shortfall(self, sequences: int, pages: int, shape: Shape) -> Shortfall | None:
+        return self.ledger.shortfall(self.cost(sequences, pages, shape))
 
     def lease_standing(self) -> None:
         for item, nbytes in self._standing_sizes.items():
@@ -56,6 +58,14 @@ class MemoryPool:
     def release_weights(self) -> None:
         while self.weights:
             self.ledger.release(self.weights.pop())
+
+    def lease_recurrent(self) -> Lease | None:
+        """One sequence's recurrent state, if the model keeps any. It need not be zeroed: position 0 never reads it."""
+        return self.ledger.take(Item.RECURRENT, [self.recurrent_bytes])[0] if self.recurrent_bytes else None
+
+    def release_recurrent(self, lease: Lease | None) -> None:
+        if lease is not None:
+            self.ledger.release(lease)
 
     def lease_scratch(self, shape: Shape) -> None:
         """Hold exactly this shape's scratch. A run of like steps keeps one lease, and so allocates once."""

@@ -1,13 +1,17 @@
 """The layers that architectures share. Each holds its weights and its mathematics; the step is an argument."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
-from engine.models.parts import Parts
+from engine.models.parts import Parts, Role
 from engine.models.rope import Rope
 from engine.programs.builder import Builder
-from engine.programs.operands import Matrix, PagedKV, Rows, Vector
+from engine.programs.operands import Matrix, Rows, Vector
+
+
+def head_dim_of(parts: Parts) -> int:
+    return parts.size("attention.key_length", parts.size("embedding_length") // parts.size("attention.head_count"))
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,17 @@ class Linear:
     @classmethod
     def take(cls, parts: Parts, name: str, rows: int, columns: int) -> Self:
         return cls(parts.matrix(f"{name}.weight", rows, columns), parts.optional_vector(f"{name}.bias", rows))
+
+    @classmethod
+    def take_siblings(
+        cls, parts: Parts, block: str, fused_name: str, rows_of: Mapping[str, int], columns: int
+    ) -> list[Self]:
+        """Projections of one input, which a file may hold apart or as one tensor."""
+        rows_of = {f"{block}.{name}": rows for name, rows in rows_of.items()}
+        for kind, shape in (("weight", [columns]), ("bias", [])):
+            ranges = {f"{name}.{kind}": rows for name, rows in rows_of.items()}
+            parts.unfuse(f"{block}.{fused_name}.{kind}", ranges, *shape)
+        return [cls.take(parts, name, rows, columns) for name, rows in rows_of.items()]
 
     def __call__(self, step: Builder, x: Rows, add_to: Rows | None = None) -> Rows:
         return step.product(self.weight, x, self.bias, add_to)
@@ -37,38 +52,14 @@ class RMSNorm:
 
 
 @dataclass(frozen=True)
-class Attention:
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    kv: PagedKV
-
-    @classmethod
-    def take(cls, parts: Parts, block: str, width: int, heads: int, kv_heads: int, head_dim: int) -> Self:
-        return cls(
-            Linear.take(parts, f"{block}.attn_q", heads * head_dim, width),
-            Linear.take(parts, f"{block}.attn_k", kv_heads * head_dim, width),
-            Linear.take(parts, f"{block}.attn_v", kv_heads * head_dim, width),
-            Linear.take(parts, f"{block}.attn_output", width, heads * head_dim),
-            parts.paged_kv(kv_heads, head_dim),
-        )
-
-    def __call__(self, step: Builder, x: Rows, angles: Rows, add_to: Rows) -> None:
-        queries, keys, values = self.query(step, x), self.key(step, x), self.value(step, x)
-        step.rotate(queries, angles, self.kv.head_dim)
-        step.rotate(keys, angles, self.kv.head_dim)
-        self.output(step, step.attend(queries, keys, values, self.kv, scale=self.kv.head_dim**-0.5), add_to)
-
-
-@dataclass(frozen=True)
 class GatedMLP:
     gate: Linear
     up: Linear
     down: Linear
 
     @classmethod
-    def take(cls, parts: Parts, block: str, width: int, hidden_width: int) -> Self:
+    def take(cls, parts: Parts, block: str, width: int) -> Self:
+        hidden_width = parts.size("feed_forward_length")
         return cls(
             Linear.take(parts, f"{block}.ffn_gate", hidden_width, width),
             Linear.take(parts, f"{block}.ffn_up", hidden_width, width),
@@ -79,12 +70,20 @@ class GatedMLP:
         self.down(step, step.gate(self.gate(step, x), self.up(step, x)), add_to)
 
 
+class Mixer(Protocol):
+    def __call__(self, step: Builder, x: Rows, angles: Rows, add_to: Rows) -> None: ...
+
+
+class MLP(Protocol):
+    def __call__(self, step: Builder, x: Rows, add_to: Rows) -> None: ...
+
+
 @dataclass(frozen=True)
 class Layer:
     mixer_norm: RMSNorm
-    mixer: Attention
+    mixer: Mixer
     mlp_norm: RMSNorm
-    mlp: GatedMLP
+    mlp: MLP
 
     def __call__(self, step: Builder, x: Rows, angles: Rows) -> None:
         """Update the residual stream x in place."""
@@ -99,6 +98,28 @@ class Decoder:
     layers: Sequence[Layer]
     output_norm: RMSNorm
     output: Linear
+
+    @classmethod
+    def take(cls, parts: Parts, take_layer: Callable[[int, int], Layer]) -> Self:
+        """`take_layer` is given a layer's index and the model's width."""
+        width, blocks = parts.size("embedding_length"), parts.size("block_count")
+        depth = blocks - parts.file.integer(f"{parts.architecture}.nextn_predict_layers", 0)
+        parts.require(0 < depth <= blocks, f"{blocks - depth} of its {blocks} blocks cannot be for drafting (MTP)")
+        parts.leave_blocks(range(depth, blocks))
+
+        parts.next_group(Role.EMBEDDING)
+        embedding = parts.matrix("token_embd.weight", None, width)
+        parts.next_group(Role.LAYER, 0)
+        rope = Rope.take(parts, head_dim_of(parts))  # With the first layer, since its angles are needed from there on.
+        layers = [take_layer(0, width)]
+        for index in range(1, depth):
+            parts.next_group(Role.LAYER, index)
+            layers.append(take_layer(index, width))
+        parts.next_group(Role.OUTPUT)
+        output_norm = RMSNorm.take(parts, "output_norm", width)
+        tied = not parts.has("output.weight")
+        output = Linear(embedding) if tied else Linear.take(parts, "output", embedding.rows, width)
+        return cls(embedding, rope, layers, output_norm, output)
 
     def hidden(self, step: Builder) -> Rows:
         x, angles = step.embed(self.embedding), self.rope(step)

@@ -1,16 +1,11 @@
 """A model as the rest of the engine sees it: its sizes, and a program for each shape of step."""
 
-from collections.abc import Callable
-
 from engine.errors import ModelFileError
 from engine.files import ModelFile
-from engine.models.layers import Decoder
-from engine.models.llama import llama
+from engine.models.architectures import ARCHITECTURES
 from engine.models.parts import Parts
 from engine.programs.builder import Builder
 from engine.programs.program import Program, Shape, lay_out
-
-ARCHITECTURES: dict[str, Callable[[Parts], Decoder]] = {"llama": llama}
 
 
 class Model:
@@ -26,10 +21,12 @@ class Model:
         parts.require(not rotated, "its weights are rotated (prism.hadamard), which is not supported")
         decoder = ARCHITECTURES[architecture](parts)
         parts.refuse_leftovers()
+        parts.require(parts.page_bytes > 0, "none of its layers has attention")
 
         self.file = file
         self.weight_groups = parts.groups
         self.page_bytes = parts.page_bytes
+        self.recurrent_bytes = parts.recurrent_bytes
         self.context_tokens = parts.size("context_length")
         self.vocabulary_size = decoder.embedding.rows
 

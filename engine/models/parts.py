@@ -1,20 +1,33 @@
-"""The list of what a model is made of: each weight's place in a lease, and each layer's place in a KV page."""
+"""The list of what a model is made of: each weight's place in a lease, and each layer's in a sequence's state."""
 
-from dataclasses import dataclass, field
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.errors import ModelFileError
 from engine.files import ModelFile, Tensor
-from engine.programs.operands import ALIGNMENT_BYTES, Matrix, PagedKV, Vector, Weight
+from engine.programs.operands import ALIGNMENT_BYTES, PANEL_ROWS, Matrix, PagedKV, Recurrent, Vector, Weight
 from engine.units import round_up
+
+
+class Role(Enum):
+    EMBEDDING = auto()
+    LAYER = auto()  # All of one but its routed experts.
+    EXPERTS = auto()
+    OUTPUT = auto()
 
 
 @dataclass
 class WeightGroup:
     """Weights that share one lease, and so are loaded and parked together."""
 
+    role: Role
+    layer: int | None = None
     weights: list[Weight] = field(default_factory=list)
 
     @property
@@ -31,8 +44,9 @@ class Parts:
     def __init__(self, file: ModelFile, architecture: str) -> None:
         self.file = file
         self.architecture = architecture
-        self.groups = [WeightGroup()]
+        self.groups: list[WeightGroup] = []
         self.page_bytes = 0
+        self.recurrent_bytes = 0
         self._unclaimed = dict(file.tensors)
 
     def size(self, key: str, default: int | None = None) -> int:
@@ -56,14 +70,39 @@ class Parts:
     def has(self, name: str) -> bool:
         return name in self._unclaimed
 
-    def next_group(self) -> None:
-        self.groups.append(WeightGroup())
+    def next_group(self, role: Role, layer: int | None = None) -> None:
+        self.groups.append(WeightGroup(role, layer))
+
+    def unfuse(self, name: str, rows_of: Mapping[str, int], *columns: int) -> None:
+        """If the file joins these tensors, one below the other, under `name`: offer each as a range of its rows."""
+        if not self.has(name) or any(map(self.has, rows_of)):
+            return
+        fused = self._claim(name, (sum(rows_of.values()), *columns))
+        offset = fused.offset
+        for part, rows in rows_of.items():
+            self._unclaimed[part] = replace(fused, shape=(rows, *columns), offset=offset)
+            offset += self._unclaimed[part].nbytes
+
+    def leave_blocks(self, blocks: range) -> None:
+        """These blocks are known, and take no part in the main pass. They are neither loaded nor refused."""
+        for name in list(self._unclaimed):
+            if (found := re.match(r"blk\.([0-9]{1,9})\.", name)) and int(found[1]) in blocks:
+                del self._unclaimed[name]
 
     def matrix(self, name: str, rows: int | None, columns: int) -> Matrix:
         """With `rows` None, the file decides how many."""
-        matrix = Matrix(self._claim(name, (rows, columns)), *self._place())
-        self.groups[-1].weights.append(matrix)
-        return matrix
+        return self._matrix(self._claim(name, (rows, columns)))
+
+    def row(self, name: str, columns: int) -> Matrix:
+        """A matrix of one row, which a file may hold as a vector."""
+        flat = self.has(name) and len(self._unclaimed[name].shape) == 1
+        return self._matrix(self._claim(name, (columns,) if flat else (1, columns)))
+
+    def stack(self, name: str, count: int, rows: int, columns: int) -> Matrix:
+        """`count` matrices as one, each below the last. Each begins a panel, so that it can be used on its own."""
+        tensor = self._claim(name, (count, rows, columns))
+        self.require(rows % PANEL_ROWS == 0, f"the matrices of {name} have {rows} rows, not a multiple of {PANEL_ROWS}")
+        return self._matrix(tensor)
 
     def vector(self, name: str, length: int) -> Vector:
         tensor = self._claim(name, (length,))
@@ -83,10 +122,20 @@ class Parts:
         self.page_bytes += kv.nbytes
         return kv
 
+    def recurrent(self, *shape: int) -> Recurrent:
+        state = Recurrent(math.prod(shape), self.recurrent_bytes)
+        self.recurrent_bytes += round_up(state.nbytes, ALIGNMENT_BYTES)
+        return state
+
     def refuse_leftovers(self) -> None:
         """A tensor that was ignored could change the mathematics, and give wrong answers with no error."""
         for name in self._unclaimed:
             raise ModelFileError(self.file.path, f"unknown tensor {name!r} for the {self.architecture} architecture")
+
+    def _matrix(self, tensor: Tensor) -> Matrix:
+        matrix = Matrix(replace(tensor, shape=(math.prod(tensor.shape[:-1]), tensor.shape[-1])), *self._place())
+        self.groups[-1].weights.append(matrix)
+        return matrix
 
     def _place(self) -> tuple[int, int]:
         return len(self.groups) - 1, self.groups[-1].nbytes

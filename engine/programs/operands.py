@@ -87,6 +87,21 @@ class PagedKV:
         return 2 * self.heads * self.head_dim * PAGE_TOKENS * 2
 
 
+@dataclass(frozen=True, eq=False)
+class Recurrent:
+    """Values in f32 that a layer carries from one token to the next, at the same offset in each sequence's lease.
+
+    They count as zero for a row at position 0, whatever the memory holds.
+    """
+
+    length: int
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.length
+
+
 class Extent(Enum):
     """Which rows of a step a piece of scratch has room for."""
 

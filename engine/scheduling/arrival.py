@@ -20,7 +20,7 @@ class Arrival:
         # The dearest step that a request may be unable to avoid. Whoever has room for it can always advance alone.
         shapes = {Shape.holding(rows + 1, outputs) for rows in range(self.least_chunk_tokens) for outputs in (0, 1)}
         self.least_step = max(sorted(shapes), key=pool.scratch_bytes)
-        spare_bytes = pool.ledger.budget_bytes - sum(pool.cost(0, self.least_step).values())
+        spare_bytes = pool.ledger.budget_bytes - sum(pool.cost(1, 0, self.least_step).values())
         self.capacity_tokens = pool.pages.pages_within(spare_bytes) * PAGE_TOKENS
         if settings.max_ctx == "fit":  # If nothing fits at all, let the refusal be about memory.
             self.max_ctx = min(self.capacity_tokens, trained_tokens) or trained_tokens
@@ -35,7 +35,7 @@ class Arrival:
 
     def shortfall(self, prompt_tokens: int, output_tokens: int) -> Shortfall | None:
         # The last token of the output is sent, but never stored.
-        return self._pool.shortfall(ceil_div(prompt_tokens + output_tokens - 1, PAGE_TOKENS), self.least_step)
+        return self._pool.shortfall(1, ceil_div(prompt_tokens + output_tokens - 1, PAGE_TOKENS), self.least_step)
 
     def assured_tokens(self, prompt_tokens: int, max_tokens: int | None) -> int:
         """The output that must fit for the request to be served."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from engine.errors import Unserved
+from engine.memory.ledger import Lease
 from engine.memory.pages import Page
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
@@ -58,7 +59,8 @@ class Job:
     output: list[int] = field(default_factory=list)
     output_counts: Counter[int] = field(default_factory=Counter)
     pages: list[Page] = field(default_factory=list)
-    stored: int = 0  # How many tokens, of the prompt and then the output, the pages hold.
+    recurrent: Lease | None = None
+    stored: int = 0  # How many tokens, of the prompt and then the output, the pages and the recurrent state hold.
     exit: Exit | None = None
 
     def __post_init__(self) -> None:

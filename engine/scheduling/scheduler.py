@@ -84,6 +84,7 @@ class Scheduler:
             self._preempt(self.running[-1], "memory_short")
         self._pool.lease_scratch(step.shape)  # First, since it may be shrinking to make room for pages.
         for job in self.running:
+            job.recurrent = job.recurrent or self._pool.lease_recurrent()
             if missing := job.pages_needed() - len(job.pages):
                 job.pages += self._pool.pages.take(missing)
         self._step = step
@@ -159,7 +160,8 @@ class Scheduler:
     def _fits_at_full_speed(self, jobs: Sequence[Job]) -> bool:
         # With a page to spare for each, or the newcomer might be preempted before it had made any headway.
         pages = sum(job.pages_needed(further_tokens=PAGE_TOKENS) for job in jobs)
-        return not self._pool.shortfall(pages, share(jobs, wanted_chunk(jobs, self._settings.ubatch_size)).shape)
+        step = share(jobs, wanted_chunk(jobs, self._settings.ubatch_size))
+        return not self._pool.shortfall(len(jobs), pages, step.shape)
 
     def _largest_step(self) -> Step | None:
         pages = sum(job.pages_needed() for job in self.running)
@@ -167,7 +169,7 @@ class Scheduler:
         least = self._arrival.least_chunk_tokens
         for chunk in _halvings(least if self._starved else wanted, least):
             step = share(self.running, chunk)
-            if not self._pool.shortfall(pages, step.shape):
+            if not self._pool.shortfall(len(self.running), pages, step.shape):
                 clamped = chunk if chunk < wanted else None
                 if clamped and clamped != self._clamped_chunk:
                     self._trace.note("clamp", self.running[0], what="chunk_tokens", requested=wanted, granted=chunk)
@@ -202,10 +204,12 @@ class Scheduler:
             return
         self.running = [job for job in self.running if job.exit is None]
         self._pool.pages.release([page for job, _ in leaving for page in job.pages])
+        for job, _ in leaving:
+            self._pool.release_recurrent(job.recurrent)
         if not self.running:
             self._pool.release_scratch()
         for job, why in reversed(leaving):
-            job.pages, job.stored = [], 0
+            job.pages, job.recurrent, job.stored = [], None, 0
             if why.event is Event.PREEMPTED:  # It keeps its tokens, and reads them again when its turn comes.
                 job.exit = None
                 self._trace.move(job, why.event, why.cause)

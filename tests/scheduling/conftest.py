@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 
 from engine.files import ModelFile
 from engine.models.model import Model
+from engine.units import MIB
 from tests.support.models import write_llama
 
 
@@ -10,3 +13,11 @@ def model(tmp_path_factory):
     """Light in weights but heavy in state: pages of 512 KiB, four to a slab, and megabytes of scratch."""
     path = tmp_path_factory.mktemp("models") / "wide.gguf"
     return Model(ModelFile(write_llama(path, width=32, heads=8, kv_heads=8, head_dim=128, weight_type="Q8_0")))
+
+
+@pytest.fixture(scope="session")
+def hybrid(model):
+    """The same, as the scheduler would see it if it also kept recurrent state."""
+    hybrid = copy.copy(model)
+    hybrid.recurrent_bytes = 3 * MIB // 2
+    return hybrid

@@ -31,7 +31,7 @@ def events(simulation, name):
 def test_a_newcomer_is_held_rather_than_slow_down_a_running_request(model):
     simulation = scene(model, memory_mib=12)
     first, second = (simulation.submit(600, 20, stops=False) for _ in range(2))
-    assert simulation.parts.pool.shortfall(pages=20, shape=Shape(32, 1)) is None, "both would fit, at a crawl"
+    assert simulation.parts.pool.shortfall(2, pages=20, shape=Shape(32, 1)) is None, "both would fit, at a crawl"
     while not first.jobs[0].output:
         simulation.turn()
         assert second.jobs[0].machine.state is State.IDLE
@@ -54,6 +54,22 @@ def test_the_youngest_is_preempted_and_is_then_exempt_from_the_queues_limits(mod
     assert path(younger) == "IDLE PARKED PREFILL DECODING REPARK IDLE PARKED PREFILL DECODING REPARK DONE"
     assert younger.jobs[0].machine.seconds_in[State.IDLE] > 0.5
     assert len(younger.jobs[0].output) == 500
+
+
+def test_recurrent_state_is_counted_on_arrival(model, hybrid):
+    refusals = [scene(each, memory_mib=8).submit(1500, None).jobs[0].exit.error for each in (model, hybrid)]
+    assert refusals[1].details["needed_bytes"] - refusals[0].details["needed_bytes"] == hybrid.recurrent_bytes
+    assert refusals[1].details["max_prompt_tokens"] < refusals[0].details["max_prompt_tokens"]
+    assert "recurrent 1.5" in str(refusals[1])
+
+
+def test_a_preempted_hybrid_gives_up_its_state_and_comes_back_with_the_same_tokens(hybrid):
+    alone, crowded = scene(hybrid), scene(hybrid, memory_mib=11)
+    answers = [[simulation.submit(100, 500, stops=False) for _ in range(2)] for simulation in (alone, crowded)]
+    alone.finish()
+    crowded.finish()
+    assert events(crowded, "preempt") and not events(alone, "preempt")
+    assert [client.jobs[0].output for client in answers[0]] == [client.jobs[0].output for client in answers[1]]
 
 
 def test_a_short_chat_does_not_wait_for_a_long_prompt(model):

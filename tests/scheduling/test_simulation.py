@@ -7,6 +7,7 @@ import pytest
 
 from engine.errors import Trouble
 from engine.memory.pages import PagePool
+from engine.memory.pool import MemoryPool
 from engine.scheduling import scheduler, sharing
 from statemachine import State
 from tests.support.simulation import FakeBuffer, Simulation
@@ -16,11 +17,11 @@ REQUESTS = 30
 
 
 @pytest.mark.timeout(0)
-def test_the_promises_hold_after_every_step(model):
+def test_the_promises_hold_after_every_step(model, hybrid):
     seen = Counter()
     for seed in SEEDS:
         try:
-            simulation = Simulation.of_seed(model, seed).run(REQUESTS)
+            simulation = Simulation.of_seed(hybrid if seed % 2 else model, seed).run(REQUESTS)
         except Exception as error:
             error.add_note(f"Replay with SEEDS={seed}:{seed + 1}")
             raise
@@ -44,6 +45,25 @@ def newest_prompt_only(jobs, chunk_tokens, share=sharing.share):
 
 def any_step_will_do(self):
     return sharing.share(self.running, 32)
+
+
+def one_state_for_all(self, sequences, pages, shape, cost=MemoryPool.cost):
+    return cost(self, 1, pages, shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "complaint"),
+    [
+        ("release_recurrent", lambda self, lease: None, "recurrent state leaked"),
+        ("cost", one_state_for_all, "was not admitted"),
+    ],
+    ids=["leaked", "not counted"],
+)
+def test_a_planted_bug_in_recurrent_state_is_caught(hybrid, monkeypatch, name, fault, complaint):
+    monkeypatch.setattr(MemoryPool, name, fault)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(60):
+            Simulation.of_seed(hybrid, seed).run(REQUESTS)
 
 
 @pytest.mark.parametrize(

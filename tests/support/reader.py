@@ -18,7 +18,7 @@ class Reader:
         self.model, self.device = Model(ModelFile(path)), device
         self.pool = MemoryPool(Ledger("test", 2**40, device.footprint.granule_bytes), self.model, device.footprint)
         self.runner = Runner(self.model, self.pool, device)
-        self.sequences = {}
+        self.sequences, self.recurrent = {}, {}
 
     def __enter__(self):
         self.runner.load()
@@ -26,6 +26,8 @@ class Reader:
 
     def __exit__(self, *error):
         self.pool.pages.release([page for pages, _ in self.sequences.values() for page in pages])
+        for lease in self.recurrent.values():
+            self.pool.release_recurrent(lease)
         self.pool.release_scratch()
         self.runner.close()
 
@@ -35,7 +37,8 @@ class Reader:
         for name, tokens, *parents in parts:
             pages, stored = self.sequences.get(name, ([], 0))
             pages += self.pool.pages.take(ceil_div(stored + len(tokens), PAGE_TOKENS) - len(pages))
-            batch.add_sequence(pages, stored, tokens, *parents)
+            self.recurrent[name] = self.recurrent.get(name) or self.pool.lease_recurrent()
+            batch.add_sequence(pages, stored, tokens, *parents, recurrent=self.recurrent[name])
             self.sequences[name] = (pages, stored + len(tokens))
         rows = len(batch.rows)
         batch.draws = [Draw(0, row, 0, 0, 1, 0, 0, 0) for row in range(rows)]

@@ -2,7 +2,8 @@
 
 A run is a function of its seed. The fake device keeps a digest of each token in the KV slot that a real one would
 write, and picks tokens from what it reads back through the pages. So a wrong page, a lost copy or a skipped row
-changes the answer, and promise 2 is checked by equality with an answer worked out without any pages.
+changes the answer, and promise 2 is checked by equality with an answer worked out without any pages. For a hybrid,
+each digest follows from the one in the recurrent state instead, so a state that is lost or shared changes it too.
 """
 
 import random
@@ -86,8 +87,12 @@ class FakeDevice:
         def digest(row, slot):
             return page_of(row, slot).get(slot % PAGE_TOKENS) if slot >= 0 else 0
 
-        for row in batch.rows:
-            page_of(row, row.slot)[row.slot % PAGE_TOKENS] = hash((digest(row, row.position - 1), row.token))
+        for run in batch.runs:
+            state = run.recurrent.buffer.contents if self.model.recurrent_bytes else {}
+            for row in batch.rows[run.first_row : run.first_row + run.rows]:
+                carried = self.model.recurrent_bytes and row.position > 0
+                state[0] = hash((state.get(0) if carried else digest(row, row.position - 1), row.token))
+                page_of(row, row.slot)[row.slot % PAGE_TOKENS] = state[0]
         picks = []
         for draw in batch.draws:
             row = batch.rows[draw.row]
@@ -126,7 +131,7 @@ class Client:
 
     def ended(self, job):
         self.endings[job] += 1
-        assert self.endings[job] == 1 and job.machine.ended and not job.pages
+        assert self.endings[job] == 1 and job.machine.ended and not job.pages and not job.recurrent
         state, trouble = job.machine.state, job.exit.error and job.exit.error.trouble
         self.simulation.seen[trouble or state] += 1
         if state is State.REJECTED:
@@ -265,8 +270,10 @@ class Simulation:
         places = [(page.slab, page.offset) for job in running for page in job.pages]
         assert len(set(places)) == len(places), "two jobs share a page"
         assert ledger.items[Item.KV] == self.parts.pool.pages.bytes_for(len(places)), "pages leaked"
+        states = {job.recurrent for job in running if job.recurrent}
+        assert ledger.items[Item.RECURRENT] == sum(lease.nbytes for lease in states), "recurrent state leaked"
         assert len(running) <= self.settings.max_running
-        assert all(job.machine.state is State.IDLE and not job.pages for job in waiting)
+        assert all(job.machine.state is State.IDLE and not job.pages and not job.recurrent for job in waiting)
         queued = {job.owner for job in waiting if not job.owner.promised}
         assert len(queued) <= self.settings.max_queue + self.settings.max_running, "the queue is not bounded"
         begun = [job for job in (*running, *waiting) if job.machine.request_id in self.admissions]

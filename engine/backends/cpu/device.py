@@ -31,7 +31,9 @@ def _quota_cores(root: Path) -> int | None:
     """A container's share of processor time. Threads beyond it are stopped in the middle of their work."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # No such file, or "max".
-            quota_us, period_us = map(int, " ".join((root / "sys/fs/cgroup" / name).read_text() for name in names).split())
+            quota_us, period_us = map(
+                int, " ".join((root / "sys/fs/cgroup" / name).read_text() for name in names).split()
+            )
             return max(quota_us // period_us, 1) if quota_us > 0 else None
     return None
 
@@ -67,10 +69,12 @@ class CpuDevice(HostDevice):
             np.array([buffer.address for buffer in (bindings.scratch, *bindings.weights)], np.uintp),
             np.array([page.address for page in batch.pages], np.uintp),
             np.array(batch.rows, ROW),
+            batch.packed_runs(),
             np.array(batch.draws, DRAW),
             np.array(batch.adjustments, ADJUSTMENT),
         )
-        step = abi.Step(*(array.ctypes.data for array in inputs), len(batch.rows), len(batch.draws), self._threads)
+        counts = (len(batch.rows), len(batch.runs), len(batch.draws))
+        step = abi.Step(*(array.ctypes.data for array in inputs), *counts, self._threads)
         records = self._lowered(program)
         if not self._library.pool_run(self._pool, records, len(records), step):
             raise InterruptedError

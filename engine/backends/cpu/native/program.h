@@ -36,6 +36,12 @@ typedef struct {
     int32_t token, position, slot, parent, first_page;
 } Row;
 
+// The rows of one sequence.
+typedef struct {
+    int32_t first_row, rows, is_tree;
+    uint8_t *recurrent;
+} Run;
+
 typedef struct {
     uint64_t seed;
     int32_t row;
@@ -54,9 +60,10 @@ typedef struct {
     uint8_t *const *leases;
     uint8_t *const *pages;
     const Row *rows;
+    const Run *runs;
     const Draw *draws;
     const Adjustment *adjustments;
-    int32_t row_count, draw_count, threads;
+    int32_t row_count, run_count, draw_count, threads;
 } Step;
 
 // Stored [block of columns][row][term], so that a product walks the rows of one block in a straight line.
