@@ -18,7 +18,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from engine.backends.cuda.modules import OPTIONS, all_modules
+from engine.backends.cuda.modules import OPTIONS, all_modules, most_shared_bytes
 
 TARGETS = (75, 86, 89, 90, 120)
 MOST_SHARED_BYTES = 99 * 1024
@@ -37,7 +37,7 @@ def intended(kernel, target):
     copy = "16-byte async copy" if target >= 80 else "16-byte load"
     return {
         "product_dp4a": {"dp4a", "16-byte load"},
-        "product_mma": {"int8 mma", "16-byte load"},
+        "product_mma": {"int8 mma", "16-byte load", copy},
         "product_tiled": {"int8 mma", "16-byte load", copy},
         "attend": {"f16 mma", "ldmatrix", copy},
     }.get(kernel.partition("<")[0], set())
@@ -54,7 +54,14 @@ class Compiled:
     instructions: set
 
     @property
+    def is_refused(self):
+        """Turing has too little shared memory for the widest heads, and start-up says so. They never run there."""
+        return most_shared_bytes(self.target) < self.shared_bytes <= MOST_SHARED_BYTES
+
+    @property
     def faults(self):
+        if self.is_refused:
+            return []
         faults = [f"no {name}" for name in sorted(intended(self.kernel, self.target) - self.instructions)]
         faults += [f"{self.spill_bytes} bytes spilled"] * bool(self.spill_bytes)
         faults += [f"a stack frame of {self.stack_bytes} bytes"] * bool(self.stack_bytes)
@@ -121,7 +128,8 @@ def main(only):
         table.add_row(kernel, *cells, ", ".join(sorted(row[-1].instructions)))
     Console(width=200, markup=False, highlight=False).print(table)
     faults = [f"{each.kernel} on sm_{each.target}: {fault}" for each in results.values() for fault in each.faults]
-    print(*faults, f"{len(results)} builds, {len(faults)} faults", sep="\n")
+    refused = [f"{each.kernel} is refused on sm_{each.target}" for each in results.values() if each.is_refused]
+    print(*refused, *faults, f"{len(results)} builds, {len(faults)} faults", sep="\n")
     return bool(faults)
 
 

@@ -35,6 +35,11 @@ if REHEARSING:
 TYPES_BY_ID = {block_type.gguf_id: block_type for block_type in BLOCK_TYPES}
 
 
+def weight_rows(launch):
+    """Of all the products that share it."""
+    return sum(op.out_width for op in launch.ops)
+
+
 @contextmanager
 def copier(rig):
     """A function that queues a copy of far more than the card's cache holds."""
@@ -66,7 +71,7 @@ class Timings:
         groups = defaultdict(list)
         for launch in launches_of(self.rig.program(batch)):
             op = launch.ops[0]
-            shape = f" {op.out_width}x{op.x_width}" if op.kind == Kind.PRODUCT else ""
+            shape = f" {weight_rows(launch)}x{op.x_width}" if op.kind == Kind.PRODUCT else ""
             groups[launch.kernel + shape].append(launch)
         # A copy goes first: it empties the cache, and hides the time that the host takes to start a graph.
         copy_s = self._queued_s(self.copy)
@@ -107,7 +112,7 @@ def print_kernels(timings, title, kernels):
             continue
         op, share = launches[0].ops[0], ""
         if op.kind == Kind.PRODUCT:
-            nbytes = len(launches) * op.out_width * TYPES_BY_ID[op.type].row_bytes(op.x_width)
+            nbytes = len(launches) * weight_rows(launches[0]) * TYPES_BY_ID[op.type].row_bytes(op.x_width)
             share = f"{nbytes / took_s / timings.bandwidth:.0%}"
         rows.append([name, len(launches), f"{1e3 * took_s:.2f}", share])
     rows += [["others", "", f"{1e3 * rest_s:.2f}", ""], ["sum", "", f"{1e3 * total_s:.2f}", ""]]
@@ -120,8 +125,9 @@ def print_beside_cublas(kernels):
     counts, ours_s = Counter(), Counter()
     for launches, took_s in kernels.values():
         if (op := launches[0].ops[0]).kind == Kind.PRODUCT and not op.on_outputs:
-            counts[PREFILL_ROWS, op.out_width, op.x_width] += len(launches)
-            ours_s[PREFILL_ROWS, op.out_width, op.x_width] += took_s
+            shape = (PREFILL_ROWS, weight_rows(launches[0]), op.x_width)
+            counts[shape] += len(launches)
+            ours_s[shape] += took_s
     command = [sys.executable, "-m", "tests.gpu_check.cublas", json.dumps(list(counts))]
     try:
         run = subprocess.run(command, capture_output=True, text=True, timeout=CUBLAS_LIMIT_S)

@@ -9,7 +9,6 @@ from tests.support.devices import is_cuda
 from tests.support.workbench import Bench, Weights, assert_close, paged_kv
 
 
-
 class Layer:
     """Attention over sequences of numbered tokens. A token's query, key and value are fixed by its number."""
 
@@ -35,7 +34,9 @@ class Layer:
                     pages[name] += bench.pages(self.kv, stored[name] + len(tokens) - PAGE_TOKENS * len(pages[name]))
                     batch.add_sequence(pages[name], stored[name], tokens, *parents)
                     stored[name] += len(tokens)
-                inputs = {rows: table[[row.token % len(table) for row in batch.rows]] for rows, table in self.tables.items()}
+                inputs = {
+                    rows: table[[row.token % len(table) for row in batch.rows]] for rows, table in self.tables.items()
+                }
                 results.append(bench.run(self.step.ops, inputs, batch))
         return np.concatenate(results)
 

@@ -21,7 +21,9 @@ def test_quantising_at_once_is_quantising_afterwards(device, producer, terms):
     x, out = Rows(Extent.ROWS, 608), Rows(Extent.ROWS, 608)
     op = ops.Norm(x, weights.vector(weights.normal(608)), 1e-5, out) if producer == "norm" else ops.Gate(x, out)
     inputs, batch = {x: weights.normal(5, 608), out: weights.normal(5, 608)}, chain([0] * 5)
-    afterwards = run_on(device, None, [quantised(out, terms)], {out: run_on(device, weights, [op], inputs, batch)}, batch)
+    afterwards = run_on(
+        device, None, [quantised(out, terms)], {out: run_on(device, weights, [op], inputs, batch)}, batch
+    )
     np.testing.assert_array_equal(run_on(device, weights, [op, quantised(out, terms)], inputs, batch), afterwards)
 
 

@@ -23,7 +23,8 @@ def width_of(block_type, blocks):
 
 @every_type
 @pytest.mark.parametrize(
-    ("out_width", "blocks", "rows"), [(1, 1, 1), (31, 3, 2), (33, 2, 7), (97, 5, 131), (830, 1, 5), (40, 19, 35), (5, 11, 70)]
+    ("out_width", "blocks", "rows"),
+    [(1, 1, 1), (31, 3, 2), (33, 2, 7), (97, 5, 131), (830, 1, 5), (40, 19, 35), (5, 11, 70)],
 )
 def test_a_product_matches_the_oracle(device, block_type, out_width, blocks, rows):
     weights = Weights()

@@ -45,7 +45,9 @@ class CudaDevice:
         distinct = {launch.kernel: launch for program in programs for launch in launches_of(program)}
         for launch in distinct.values():
             if launch.module.kernels[launch.kernel] > most_shared_bytes(self.card.compute_capability):
-                raise StartupError(f"the {self.card.name} has too little shared memory for attention heads over 128 wide")
+                raise StartupError(
+                    f"the {self.card.name} has too little shared memory for attention heads over 128 wide"
+                )
             self._launch(launch._replace(grid=(1,), ops=(records.absent(),) * len(launch.ops)), empty_step.address)
         self.card.wait()
 

@@ -10,8 +10,8 @@ INPUT_BYTES = 2 * MIB
 MOST_GRAPHS = 12
 GRAPH_BYTES_PER_OP = 8 * KIB  # An allowance: the driver does not say. `make gpu-check` compares it with what it takes.
 
-SPLITS = 16
-MOST_SPLIT_ROWS = 128  # More rows than this fill a card without splitting their context.
+SPLITS = 32
+MOST_SPLIT_ROWS = 64  # More rows than this fill a card without splitting their context.
 
 
 def splits_context(program: Program) -> bool:

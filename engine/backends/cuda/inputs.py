@@ -53,11 +53,12 @@ class Inputs:
         return on_card
 
 
-def _runs(batch: Batch) -> list[tuple[int, int, bool]]:
-    """For each sequence: its first row, how many it has, and whether they branch."""
+def _runs(batch: Batch) -> list[tuple[int, int, bool, int]]:
+    """For each sequence: its first row, how many it has, whether they branch, and their highest position."""
     runs, first_row = [], 0
     for _, group in groupby(batch.rows, key=lambda row: row.first_page):
         rows = list(group)
-        runs.append((first_row, len(rows), any(row.slot != row.position for row in rows)))
+        is_tree = any(row.slot != row.position for row in rows)
+        runs.append((first_row, len(rows), is_tree, max(row.position for row in rows)))
         first_row += len(rows)
     return runs

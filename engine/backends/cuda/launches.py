@@ -16,9 +16,10 @@ from engine.programs.program import Program
 from engine.units import ceil_div
 
 THREADS = 256
-WIDE_THREADS = 512  # For kernels that have a whole row to one block.
-TILE_THREADS, TILE_PANELS, TILE_ROWS, TILE_QUERIES = 128, 4, 64, 64
-LEAST_TILE_BLOCKS = 8  # So that several streams are attended to at once.
+NORM_THREADS, SAMPLE_THREADS = 512, 1024
+TILE_THREADS, TILE_PANELS, TILE_ROWS, TILE_QUERIES = 128, 4, 48, 64
+MOST_SIBLINGS = 3
+FEW_ROWS = 64  # Up to this many leave a card idle, unless several blocks share each.
 
 
 class Launch(NamedTuple):
@@ -47,7 +48,9 @@ class _Lowering:
                 case ops.Angles():
                     yield self.by_value(COMMON, "angles", op.out, self.record(op))
                 case ops.Norm():
-                    yield Launch(COMMON, "rms_norm", (self.rows(op.out),), WIDE_THREADS, (self.with_quantise(op),))
+                    rows = self.rows(op.out)
+                    grid = (rows, ceil_div(op.out.width, NORM_THREADS) if rows <= FEW_ROWS else 1)
+                    yield Launch(COMMON, "rms_norm", grid, NORM_THREADS, (self.with_quantise(op),))
                 case ops.Quantise():
                     yield self.by_value(COMMON, "quantise", op.x, self.record(op))
                 case ops.Product():
@@ -61,7 +64,7 @@ class _Lowering:
                 case ops.Select():
                     yield self.by_value(COMMON, "select_outputs", op.out, self.record(op))
                 case ops.Sample():
-                    yield Launch(COMMON, "sample", (self.rows(op.out),), WIDE_THREADS, (self.record(op),))
+                    yield Launch(COMMON, "sample", (self.rows(op.out),), SAMPLE_THREADS, (self.record(op),))
                 case _:
                     assert_never(op)
 
@@ -83,22 +86,37 @@ class _Lowering:
         return record
 
     def product(self, op: ops.Product) -> Launch:
-        name, rows, panels = op.weight.type.name, self.rows(op.x) * op.x.terms, ceil_div(op.weight.rows, PANEL_ROWS)
-        threads = THREADS
+        name, rows = op.weight.type.name, self.rows(op.x) * op.x.terms
+        threads, block_panels = THREADS, 1
         if op.weight.type.is_float:
             block_rows = 1 if rows == 1 else 8
             kernel = f"product_float<{name}, {block_rows}>"
         elif rows <= 2:
             block_rows, kernel = rows, f"product_dp4a<{name}, {rows}>"
-        elif rows <= 64:
+        elif rows <= FEW_ROWS:
             block_rows = 8 if rows <= 8 else 16 if rows <= 16 else 32
             kernel = f"product_mma<{name}, {block_rows // 8}>"
         else:
             block_rows, kernel = TILE_ROWS, f"product_tiled<{name}>"
-            panels, threads = ceil_div(panels, TILE_PANELS), TILE_THREADS
+            threads, block_panels = TILE_THREADS, TILE_PANELS
+        siblings = self.siblings(op)
         # Blocks that read the same weights are neighbours, so that all but the first find them in the cache.
-        grid = (ceil_div(rows, block_rows), panels)
-        return Launch(weights_module(op.weight.type), kernel, grid, threads, (self.record(op),))
+        grid = (
+            ceil_div(rows, block_rows),
+            sum(ceil_div(each.weight.rows, block_panels * PANEL_ROWS) for each in siblings),
+        )
+        fused = (*map(self.record, siblings), *[records.absent()] * (MOST_SIBLINGS - len(siblings)))
+        return Launch(weights_module(op.weight.type), kernel, grid, threads, fused)
+
+    def siblings(self, first: ops.Product) -> list[ops.Product]:
+        """`first`, and the products right after it that can share its launch."""
+        found = [first]
+        while len(found) < MOST_SIBLINGS and self.pending and isinstance(op := self.pending[0], ops.Product):
+            if op.x is not first.x or op.weight.type is not first.weight.type or op.accumulate:
+                break
+            found.append(op)
+            self.pending.popleft()
+        return found
 
     def rotate_and_store(self, first: ops.Rotate | ops.Store) -> Launch:
         head_dim = first.head_dim if isinstance(first, ops.Rotate) else first.out.head_dim
@@ -121,7 +139,7 @@ class _Lowering:
         if split:
             record.other = records.Operand(records.SCRATCH_LEASE, self.program.scratch_bytes)
         tiles = ceil_div(rows * op.out.width // (op.kv.heads * op.kv.head_dim), TILE_QUERIES)
-        grid = (max(tiles, min(rows, LEAST_TILE_BLOCKS)), op.kv.heads, SPLITS if split else 1)
-        yield Launch(module, f"attend<{padded_dim}>", grid, TILE_THREADS, (record,))
+        blocks = min(rows, 2) * SPLITS if split else tiles + SPLITS  # Each sequence may end in a part of a tile.
+        yield Launch(module, f"attend<{padded_dim}>", (blocks, op.kv.heads), TILE_THREADS, (record,))
         if split:
             yield self.by_value(module, "merge_splits", op.out, record)

@@ -16,6 +16,8 @@ DEV unsigned short f2h(float value) {
     return __builtin_ia32_vcvtps2ph(Floats{value}, 0)[0];
 }
 
+DEV void prefetch(const void* global) { (void)*(const volatile char*)global; }
+
 namespace simt {
 // Afterwards taken[m] is matrix m, row by row. A lane reads its row as it arrives, so this is no fence.
 DEV void exchange_rows(const void* row, Site site) {

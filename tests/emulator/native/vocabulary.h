@@ -38,6 +38,7 @@ float fmaf(float, float, float);
 double rint(double);
 }
 
+SIMT_INLINE float __expf(float value) { return expf(value); }
 SIMT_INLINE float rsqrtf(float value) { return 1 / sqrtf(value); }
 
 SIMT_INLINE void sincospif(float half_turns, float* sine, float* cosine) {
@@ -51,6 +52,9 @@ SIMT_INLINE int __dp4a(int a, int b, int sum) {
     auto pairs = __builtin_ia32_pmaddwd128(widened(a), widened(b));
     return sum + pairs[0] + pairs[1];
 }
+
+// Threads take turns, so nothing can come between the load and the store.
+template <class T> SIMT_INLINE T atomicAdd(T* address, T value) { return (*address += value) - value; }
 
 SIMT_INLINE void __syncthreads(simt::Site site = {}) { simt::stop(simt::BARRIER, site); }
 SIMT_INLINE void __syncwarp(simt::Site site = {}) { simt::stop(simt::EXCHANGE, site); }

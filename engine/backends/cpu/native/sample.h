@@ -80,11 +80,13 @@ static int draw_token(const Draw *draw, int position, float *logits, int size) {
 static void sample(const Op *op, const Step *step, int output) {
     const Draw *draw = &step->draws[output];
     int size = op->x_width;
-    float *logits = memcpy(row_of(step, op->other, size, output), row_of(step, op->x, size, output), size * sizeof(float));
+    float *logits = row_of(step, op->other, size, output);
+    memcpy(logits, row_of(step, op->x, size, output), size * sizeof(float));
     for (int index = 0; index < draw->adjustment_count; index++) {
         Adjustment adjustment = step->adjustments[draw->first_adjustment + index];
         float logit = logits[adjustment.token];
-        logits[adjustment.token] = (logit > 0 ? logit / adjustment.penalty : logit * adjustment.penalty) + adjustment.shift;
+        float penalised = logit > 0 ? logit / adjustment.penalty : logit * adjustment.penalty;
+        logits[adjustment.token] = penalised + adjustment.shift;
     }
     int32_t *picks = resolve(step, op->out);
     picks[output] = draw_token(draw, step->rows[draw->row].position, logits, size);

@@ -1,14 +1,16 @@
 // Flash attention over paged f16 keys and values, on tensor cores.
 //   Shapes:  queries and out [rows, heads * head_dim] f32, head_dim at most DIM. op.other, where present, has room for
 //            [rows, heads, SPLITS, head_dim + 2] f32. Queries and odds are rounded to f16; sums are f32.
-//   Order:   the context is dealt out to 16 splits in spans of 256 absolute positions. A split takes its pages in
+//   Order:   the context is dealt out to 32 splits in spans of 128 absolute positions. A split takes its pages in
 //            order with a running softmax, and the splits are merged in order. A hidden key adds exactly zero.
 //   Work:    a block takes one KV head and 64 of the queries that share it, 16 to a warp. With op.other it takes one
 //            split, and merge_splits follows; without, all of them in turn. A page that a tree's nodes see differently
 //            is read once for each node, with that node's ancestors where a chain would have had them.
 //   Limit:   memory bandwidth when decoding, the tensor cores in prefill.
 //   Checked: against ops.Attend in the oracle.
-constexpr int SPLITS = 16, SPAN_PAGES = 4, TILE_QUERIES = 64, ATTENTION_THREADS = TILE_QUERIES / 16 * WARP;
+constexpr int SPLITS = 32, SPAN_PAGES = 2, TILE_QUERIES = 64, ATTENTION_THREADS = TILE_QUERIES / 16 * WARP;
+
+DEV int splits_up_to(int position) { return min(position / (SPAN_PAGES * PAGE_TOKENS) + 1, SPLITS); }
 
 // What has been merged so far for one query, apart from its values.
 struct Merged {
@@ -26,6 +28,7 @@ struct Merged {
 // Some queries of one sequence. They are numbered row * sharing + head, among the heads that share the KV head.
 struct Tile {
     const Step* step;
+    u8* const* pages;
     int first_query, end_query, sharing;
     int first_row, last_row, last_position;
     int first_tree_page;  // From here on, rows see pages differently.
@@ -34,13 +37,19 @@ struct Tile {
 
     DEV int row(int query) const { return query / sharing; }
     DEV int head(int query) const { return kv_head * sharing + query % sharing; }
+    DEV const u16* stored(int slot, bool values) const {
+        return (const u16*)(pages[slot / PAGE_TOKENS] + kv_offset) +
+               ((2 * kv_head + values) * PAGE_TOKENS + slot % PAGE_TOKENS) * dim;
+    }
 };
 
 // One reading of a page: for all the tile's rows, or for `row` alone.
 struct Pass {
     int page, row;
 
-    DEV static Pass of_page(const Tile& tile, int page) { return {page, page < tile.first_tree_page ? -1 : tile.first_row}; }
+    DEV static Pass of_page(const Tile& tile, int page) {
+        return {page, page < tile.first_tree_page ? -1 : tile.first_row};
+    }
     DEV bool within(const Tile& tile) const { return page * PAGE_TOKENS <= tile.last_position; }
     DEV Pass next(const Tile& tile) const {
         if (row >= 0 && row < tile.last_row) return {page, row + 1};
@@ -51,11 +60,23 @@ struct Pass {
 // Padded by 16 bytes, so that the eight rows of an ldmatrix fall in different banks.
 template <int DIM> using SharedRows = u16[PAGE_TOKENS][DIM + 8];
 
-// Whatever no row of the pass can see is zeroed: a slot that was never written could hold anything.
-template <int DIM> DEV void fetch_page(SharedRows<DIM>& target, const Tile& tile, Pass pass, bool values) {
+// The usual case: the page's tokens lie in order, and a head is whole pieces of 16 bytes.
+template <int DIM> DEV void fetch_in_order(SharedRows<DIM>& target, const Tile& tile, int page, bool values) {
+    constexpr int PIECES = DIM / 8, TOKENS_AT_ONCE = ATTENTION_THREADS / PIECES;
+    int at = threadIdx.x % PIECES * 8, tokens = at < tile.dim ? tile.last_position + 1 - page * PAGE_TOKENS : 0;
+    const u16* source = tile.stored(page * PAGE_TOKENS, values) + at;
+#pragma unroll(DIM < 256 ? 4 : 1)
+    for (int token = threadIdx.x / PIECES; token < PAGE_TOKENS; token += TOKENS_AT_ONCE) {
+        if (token < tokens)
+            copy16_async(&target[token][at], source + token * tile.dim);
+        else
+            *(uint4*)&target[token][at] = {0, 0, 0, 0};
+    }
+}
+
+template <int DIM> DEV void fetch_scattered(SharedRows<DIM>& target, const Tile& tile, Pass pass, bool values) {
     const Row* rows = tile.step->rows;
     int last_position = pass.row < 0 ? tile.last_position : rows[pass.row].position;
-    u8* const* pages = tile.step->pages + rows[tile.first_row].first_page;
 #pragma unroll 1
     for (int piece = threadIdx.x; piece < PAGE_TOKENS * DIM / 8; piece += ATTENTION_THREADS) {
         int token = piece / (DIM / 8), at = piece % (DIM / 8) * 8, position = pass.page * PAGE_TOKENS + token;
@@ -65,14 +86,35 @@ template <int DIM> DEV void fetch_page(SharedRows<DIM>& target, const Tile& tile
         int slot = position;
         for (int node = pass.row; node >= 0 && rows[node].position >= position; node = rows[node].parent)
             if (rows[node].position == position) slot = rows[node].slot;
-        const u16* source = (const u16*)(pages[slot / PAGE_TOKENS] + tile.kv_offset) +
-                            ((2 * tile.kv_head + values) * PAGE_TOKENS + slot % PAGE_TOKENS) * tile.dim;
+        const u16* source = tile.stored(slot, values);
         if (tile.dim % 8 == 0)
             copy16_async(&target[token][at], source + at);
         else
             for (int end = min(at + 8, tile.dim); at < end; at++) target[token][at] = source[at];
     }
+}
+
+// Always one group of copies, even past the last page, so that waits can count them.
+// Whatever no row of the pass can see is zeroed: a slot that was never written could hold anything.
+template <int DIM> DEV void fetch_page(SharedRows<DIM>& target, const Tile& tile, Pass pass, bool values) {
+    if (pass.within(tile)) {
+        if (pass.row < 0 && tile.dim % 8 == 0)
+            fetch_in_order<DIM>(target, tile, pass.page, values);
+        else
+            fetch_scattered<DIM>(target, tile, pass, values);
+    }
     copy_commit();
+}
+
+template <int DIM> DEV void fetch_queries(SharedRows<DIM>& target, const Op& op, const Tile& tile, int count) {
+    const float* queries = resolve(tile.step, op.x);
+#pragma unroll 2
+    for (int index = warp_id(); index < count; index += ATTENTION_THREADS / WARP) {
+        int query = tile.first_query + index, dim = query < tile.end_query ? tile.dim : 0;
+        i64 first = (i64)tile.row(query) * op.out_width + tile.head(query) * tile.dim;
+        UNROLL for (int at = lane_id(); at < DIM; at += WARP)
+            target[index][at] = saturated(at < dim ? __ldg(queries + first + at) : 0);
+    }
 }
 
 // A warp's running softmax over one split. Index `upper` is for the lane's query g or g + 8.
@@ -103,12 +145,13 @@ template <int DIM> struct Softmax {
                 top = fmaxf(top, score);
             }
             top = across_lanes<4>(top, Largest());
-            float base = top == minus_infinity() ? 0 : top, shrink = expf(top_score[upper] - base);
+            float base = top == minus_infinity() ? 0 : top, shrink = __expf(top_score[upper] - base);
             top_score[upper] = top;
             total_odds[upper] *= shrink;
             UNROLL for (int at = 0; at < DIM / 4; at++) mixed[at / 2][2 * upper + at % 2] *= shrink;
             UNROLL for (int octet = 0; octet < PAGE_TOKENS / 8; octet++) {
-                u16 even = f2h(expf(scores[octet][2 * upper] - base)), odd = f2h(expf(scores[octet][2 * upper + 1] - base));
+                u16 even = f2h(__expf(scores[octet][2 * upper] - base));
+                u16 odd = f2h(__expf(scores[octet][2 * upper + 1] - base));
                 total_odds[upper] += h2f(even) + h2f(odd);
                 odds[octet / 2][octet % 2 * 2 + upper] = even | (u32)odd << 16;
             }
@@ -127,83 +170,96 @@ template <int DIM> struct Softmax {
 };
 
 DEV float* partial_of(const Op& op, const Step* step, int row, int head, int split) {
-    return resolve(step, op.other) + (((i64)row * (op.out_width / op.head_dim) + head) * SPLITS + split) * (op.head_dim + 2);
+    i64 query = (i64)row * (op.out_width / op.head_dim) + head;
+    return resolve(step, op.other) + (query * SPLITS + split) * (op.head_dim + 2);
 }
 
-template <int DIM> DEV void attend_tile(const Op& op, const Tile& tile) {
+template <int DIM> DEV void attend_tile(const Op& op, const Tile& tile, int first_split) {
     const Step* step = tile.step;
     auto &queries = ((SharedRows<DIM>*)dynamic_shared())[0], &keys = (&queries)[1], &values = (&queries)[2];
-    int splits = min(tile.last_position / (SPAN_PAGES * PAGE_TOKENS) + 1, SPLITS);
     bool one_split = op.other.lease >= 0;
-    if ((int)blockIdx.z >= splits) return;
-
-    __syncthreads();  // The tile before this one may still be read.
+    int end_split = min(splits_up_to(tile.last_position), one_split ? first_split + 1 : SPLITS);
     int padded_queries = ceil_div(tile.end_query - tile.first_query, 16) * 16;
-    for (int index = threadIdx.x; index < padded_queries * DIM; index += ATTENTION_THREADS) {
-        int query = tile.first_query + index / DIM, at = index % DIM;
-        bool real = query < tile.end_query && at < tile.dim;
-        queries[index / DIM][at] =
-            real ? saturated(row_of(step, op.x, op.out_width, tile.row(query))[tile.head(query) * tile.dim + at]) : 0;
-    }
-
     bool computes = 16 * warp_id() < padded_queries;
     int first_query = tile.first_query + 16 * warp_id() + lane_id() / 4;
+
     Merged merged[2];
-    for (int split = blockIdx.z; split < (one_split ? blockIdx.z + 1 : splits); split++) {
-        Softmax<DIM> softmax;
+    for (int split = first_split; split < end_split; split++) {
         Pass pass = Pass::of_page(tile, split * SPAN_PAGES);
         fetch_page<DIM>(keys, tile, pass, false);
-        while (pass.within(tile)) {  // Values arrive while keys are used, and the next keys while values are.
-            copy_wait<0>();
-            __syncthreads();
-            fetch_page<DIM>(values, tile, pass, true);
+        fetch_page<DIM>(values, tile, pass, true);
+        if (split == first_split) fetch_queries<DIM>(queries, op, tile, padded_queries);
+        Softmax<DIM> softmax;
+        while (pass.within(tile)) {  // Keys and values are each fetched again as soon as they have been used.
             int visible[2];
             UNROLL for (int upper = 0; upper < 2; upper++) {
                 int row = tile.row(min(first_query + 8 * upper, tile.end_query - 1));
-                visible[upper] = pass.row < 0 || pass.row == row ? step->rows[row].position + 1 - pass.page * PAGE_TOKENS : 0;
+                bool takes_part = pass.row < 0 || pass.row == row;
+                visible[upper] = takes_part ? step->rows[row].position + 1 - pass.page * PAGE_TOKENS : 0;
             }
+            pass = pass.next(tile);
+            copy_wait<1>();
+            __syncthreads();
             if (computes) softmax.weigh(queries, keys, op.scalar, visible);
             copy_wait<0>();
             __syncthreads();
-            pass = pass.next(tile);
-            if (pass.within(tile)) fetch_page<DIM>(keys, tile, pass, false);
+            fetch_page<DIM>(keys, tile, pass, false);
             if (computes) softmax.gather(values);
+            __syncthreads();
+            fetch_page<DIM>(values, tile, pass, true);
         }
 
         UNROLL for (int upper = 0; upper < 2; upper++) {
             float total_odds = across_lanes<4>(softmax.total_odds[upper], Sum());
             int query = first_query + 8 * upper;
             if (query >= tile.end_query) continue;
-            float* out = one_split ? partial_of(op, step, tile.row(query), tile.head(query), split)
-                                   : row_of(step, op.out, op.out_width, tile.row(query)) + tile.head(query) * tile.dim;
-            if (one_split && lane_id() % 4 == 0) out[tile.dim] = softmax.top_score[upper], out[tile.dim + 1] = total_odds;
+            int row = tile.row(query), head = tile.head(query);
+            float* out = one_split ? partial_of(op, step, row, head, split)
+                                   : row_of(step, op.out, op.out_width, row) + head * tile.dim;
+            if (one_split && lane_id() % 4 == 0)
+                out[tile.dim] = softmax.top_score[upper], out[tile.dim + 1] = total_odds;
             merged[upper].take(softmax.top_score[upper], total_odds);
+            float factor = split == end_split - 1 ? 1 / merged[upper].total_odds : 1;
+            // All the loads come before any store, which they could otherwise not pass.
             UNROLL for (int index = 0; index < DIM / 4; index++) {
                 int at = index / 2 * 8 + lane_id() % 4 * 2 + index % 2;
-                if (at >= tile.dim) continue;
-                float value = softmax.mixed[index / 2][2 * upper + index % 2];
-                if (!one_split) value = merged[upper].mix(split ? out[at] : 0, value);
-                out[at] = !one_split && split == splits - 1 ? value * (1 / merged[upper].total_odds) : value;
+                float& value = softmax.mixed[index / 2][2 * upper + index % 2];
+                if (!one_split) value = merged[upper].mix(split && at < tile.dim ? out[at] : 0, value) * factor;
+            }
+            UNROLL for (int index = 0; index < DIM / 4; index++) {
+                int at = index / 2 * 8 + lane_id() % 4 * 2 + index % 2;
+                if (at < tile.dim) out[at] = softmax.mixed[index / 2][2 * upper + index % 2];
             }
         }
     }
 }
 
-// The grid is [any number, KV heads, SPLITS or 1]. Tiles are dealt out to the blocks along x.
+DEV Tile tile_of(const Op& op, const Step* step, Run run, int sharing, int index) {
+    int first = run.first_row * sharing + index * TILE_QUERIES;
+    int end = min(first + TILE_QUERIES, (run.first_row + run.rows) * sharing);
+    int first_row = first / sharing, last_row = (end - 1) / sharing, last_position = step->rows[last_row].position;
+    for (int row = first_row; run.is_tree && row < last_row; row++)
+        last_position = max(last_position, step->rows[row].position);
+    int first_tree_page = run.is_tree ? step->rows[run.first_row].slot / PAGE_TOKENS : 1 << 30;
+    return {step, step->pages + step->rows[first_row].first_page, first, end, sharing, first_row, last_row,
+            last_position, first_tree_page, (int)blockIdx.y, op.head_dim, op.kv_offset};
+}
+
+// The grid is [any number, KV heads]. Tiles, or their splits, are dealt out to the blocks along x.
+// Each item is sought from the first run, because the widest heads leave no registers for a place in the list.
 template <int DIM> KERNEL(ATTENTION_THREADS) attend(Op op, const Step* step) {
-    for (int index = 0, tiles = 0; index < step->run_count; index++) {
-        Run run = step->runs[index];
-        int sharing = op.out_width / op.head_dim / op.kv_heads, end = (run.first_row + run.rows) * sharing;
-        for (int first = run.first_row * sharing; first < end; first += TILE_QUERIES) {
-            if (tiles++ % gridDim.x != blockIdx.x) continue;
-            int end_query = min(first + TILE_QUERIES, end), first_row = first / sharing, last_row = (end_query - 1) / sharing;
-            int last_position = step->rows[last_row].position;
-            for (int row = first_row; run.is_tree && row < last_row; row++)
-                last_position = max(last_position, step->rows[row].position);
-            int first_tree_page = run.is_tree ? step->rows[run.first_row].slot / PAGE_TOKENS : 1 << 30;
-            attend_tile<DIM>(op, {step, first, end_query, sharing, first_row, last_row, last_position, first_tree_page,
-                                  (int)blockIdx.y, op.head_dim, op.kv_offset});
+    for (int item = blockIdx.x;; item += gridDim.x) {
+        Run run;
+        int left = item, splits, sharing = op.out_width / op.head_dim / op.kv_heads;
+        for (int index = 0;; index++) {
+            if (index == step->run_count) return;
+            run = step->runs[index];
+            splits = op.other.lease >= 0 ? splits_up_to(run.last_position) : 1;
+            int items = ceil_div(run.rows * sharing, TILE_QUERIES) * splits;
+            if (left < items) break;
+            left -= items;
         }
+        attend_tile<DIM>(op, tile_of(op, step, run, sharing, left / splits), left % splits);
     }
 }
 
@@ -211,10 +267,12 @@ template <int DIM> KERNEL(ATTENTION_THREADS) attend(Op op, const Step* step) {
 KERNEL(256) merge_splits(Op op, const Step* step) {
     int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x, dim = op.head_dim;
     if (row >= step->row_count || column >= op.out_width) return;
+    const float* partial = partial_of(op, step, row, column / dim, 0);
+    int splits = splits_up_to(step->rows[row].position);
     Merged merged;
     float value = 0;
-    for (int split = 0; split < min(step->rows[row].position / (SPAN_PAGES * PAGE_TOKENS) + 1, SPLITS); split++) {
-        const float* partial = partial_of(op, step, row, column / dim, split);
+#pragma unroll 8
+    for (int split = 0; split < splits; split++, partial += dim + 2) {
         merged.take(partial[dim], partial[dim + 1]);
         value = merged.mix(value, partial[column % dim]);
     }

@@ -1,56 +1,96 @@
 // out = W x, in three kernels that give the same bits, and a fourth for float weights.
 //   Shapes:  W [out_width, x_width] in panels; x as int8 blocks, or f32 if W is a float type; out f32. No scratch.
 //   Order:   a row of W is cut into 8 stretches of whole blocks. Within a stretch, groups are added in column order:
-//            the exact integer sum times the two scales, then the offset's term. The stretches are added in order.
+//            the exact integer sum times each scale, then the offset's term. The stretches are added in order.
 //   Work:    with g = lane / 4 and t = lane % 4, a lane holds words t and t + 4 of a group for rows 4 g to 4 g + 3 of a
 //            panel. That is two 16-byte loads, and already the A operands of two mma instructions.
 //   Limit:   memory bandwidth up to about 32 rows; beyond that the float work of scaling, not the tensor cores.
 //   Checked: against ops.Product in the oracle, and against each other.
-constexpr int STRETCHES = 8, STRETCH_THREADS = STRETCHES * WARP;
+constexpr int STRETCHES = 8, STRETCH_THREADS = STRETCHES * WARP, CACHE_LINE_BYTES = 128;
+
+// Through a shuffle the compiler learns that a warp's lanes loop together. Otherwise it checks in mid-loop, and moves
+// no load across the check.
+DEV int uniform_warp_id() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
 
 struct Product {
     const u8* matrix;
     const ActivationBlock* x;
-    int x_rows;  // Until the end, each term of a row is a row of its own.
-    int blocks;
+    const float* bias;
+    float* out;
+    int rows, x_rows;  // Until the end, each term of a row of x is a row of its own.
+    int terms, columns, out_width, blocks, panel;
+    bool accumulate;
 
     DEV int stretch_start(int stretch) const { return blocks * stretch / STRETCHES; }
+    template <class Type> DEV Block block(int index) const { return block_of<Type>(matrix, columns, panel, index); }
+
+    DEV float finished(int row, int column, float value) const {
+        if (row >= rows || column >= out_width) return 0;
+        if (bias) value += bias[column];
+        return accumulate ? value + out[(i64)row * out_width + column] : value;
+    }
+    DEV void store(int row, int column, float value) const {
+        if (row < rows && column < out_width) out[(i64)row * out_width + column] = value;
+    }
 };
 
-template <class Type> DEV Product product_of(const Op& op, const Step* step) {
-    return {resolve<u8>(step, op.weight), resolve<ActivationBlock>(step, op.x), live_rows(op, step) * op.terms,
-            blocks_in<Type>(op.x_width)};
+// Up to three products of one x and one type share a launch. Their panels follow each other along y, `unit` to a block.
+template <class Type> DEV Product product_of(Op first, Op second, Op third, const Step* step, int unit = 1) {
+    Op op = first;
+    int index = blockIdx.y;
+    if (int units = ceil_div(op.out_width, unit * PANEL_ROWS); index >= units) index -= units, op = second;
+    if (int units = ceil_div(op.out_width, unit * PANEL_ROWS); index >= units) index -= units, op = third;
+    int rows = live_rows(first, step);
+    return {resolve<u8>(step, op.weight), resolve<ActivationBlock>(step, first.x), resolve(step, op.other),
+            resolve(step, op.out), rows, rows * first.terms, first.terms, first.x_width, op.out_width,
+            blocks_in<Type>(first.x_width), index * unit, (bool)op.accumulate};
 }
 
-// `exact` has FLOAT_BIAS added.
+// Asks the cache for the block that a warp will reach a few thousand bytes from now, if its stretch goes that far.
+template <class Type> DEV void look_ahead(const Product& product, int index, int end) {
+    constexpr int AHEAD = (4096 + Type::PANEL_BYTES - 1) / Type::PANEL_BYTES;
+    const u8* bytes = product.block<Type>(min(index + AHEAD, end - 1)).bytes;
+    UNROLL for (int first = 0; first < Type::PANEL_BYTES; first += WARP * CACHE_LINE_BYTES)
+        prefetch(bytes + min(first + lane_id() * CACHE_LINE_BYTES, Type::PANEL_BYTES - 1));
+}
+
+// `exact` has FLOAT_BIAS added, which one fused operation takes out again as it scales. That rounds only once, since
+// no scale has over 22 significant bits, and so its product with the bias is exact.
+DEV float scaled(int exact, float scale) {
+    return fmaf(__int_as_float(exact), scale, scale * -__int_as_float(FLOAT_BIAS));
+}
+
 template <class Type> DEV float add_group(float sum, const int (&exact)[2], const Scales& w, float2 x) {
-    sum = fmaf(unbiased(exact[0]), w.scale[0] * x.x, sum);
-    if (Type::SCALE_PER_HALF) sum = fmaf(unbiased(exact[1]), w.scale[1] * x.x, sum);
+    sum = fmaf(scaled(exact[0], w.scale[0]), x.x, sum);
+    if (Type::SCALE_PER_HALF) sum = fmaf(scaled(exact[1], w.scale[1]), x.x, sum);
     return Type::HAS_OFFSET ? fmaf(w.offset, x.y, sum) : sum;
 }
 
-DEV float2 scale_and_sum(const ActivationBlock* block) { return *(const float2*)&block->scale; }
+// A lane's share of one group of a panel: its words of four rows, and the scales of one of them.
+struct Group {
+    Words halves[2];
+    Scales scales;
+};
 
-DEV void store_output(const Op& op, const Step* step, int row, int column, float value) {
-    if (row >= live_rows(op, step) || column >= op.out_width) return;
-    float* out = row_of(step, op.out, op.out_width, row) + column;
-    if (op.other.lease >= 0) value += resolve(step, op.other)[column];
-    *out = op.accumulate ? value + *out : value;
+template <class Type> DEV Group decode(Block block, int group) {
+    int lane = lane_id(), t = lane % 4;
+    return {{Type::weights(block, group, 0, t, lane - t), Type::weights(block, group, 1, t, lane - t)},
+            Type::scales(block, group, lane)};
 }
 
 // For a block whose warps have each summed one stretch of one panel, for ROWS rows of x.
 template <int ROWS>
-DEV void store_stretches(const Op& op, const Step* step, const float (&sums)[STRETCHES][ROWS][PANEL_ROWS], int first_x,
-                         int panel) {
+DEV void store_stretches(const Product& product, const float (&sums)[STRETCHES][ROWS][PANEL_ROWS], int first_x) {
     __syncthreads();
-    for (int row = warp_id() * op.terms; row < ROWS; row += STRETCHES * op.terms) {
+    for (int x_row = warp_id() * product.terms; x_row < ROWS; x_row += STRETCHES * product.terms) {
         float value = 0;
-        for (int term = 0; term < op.terms; term++) {
+        for (int term = 0; term < product.terms; term++) {
             float total = 0;
-            UNROLL for (int stretch = 0; stretch < STRETCHES; stretch++) total += sums[stretch][row + term][lane_id()];
+            UNROLL for (int each = 0; each < STRETCHES; each++) total += sums[each][x_row + term][lane_id()];
             value += total;
         }
-        store_output(op, step, (first_x + row) / op.terms, panel * PANEL_ROWS + lane_id(), value);
+        int row = (first_x + x_row) / product.terms, column = product.panel * PANEL_ROWS + lane_id();
+        product.store(row, column, product.finished(row, column, value));
     }
 }
 
@@ -63,54 +103,59 @@ DEV int gather_row(const int (&parts)[4]) {
 }
 
 // One or two rows. A block for each panel, and a warp for each stretch.
-template <class Type, int ROWS> KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op op, const Step* step) {
+template <class Type, int ROWS>
+KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op first, Op second, Op third, const Step* step) {
     __shared__ float stretch_sums[STRETCHES][ROWS][PANEL_ROWS];
-    Product product = product_of<Type>(op, step);
-    int first_x = blockIdx.x * ROWS, lane = lane_id(), t = lane % 4;
+    Product product = product_of<Type>(first, second, third, step);
+    int first_x = blockIdx.x * ROWS, t = lane_id() % 4;
     if (first_x >= product.x_rows) return;
 
     float sums[ROWS] = {};
-    int end = product.stretch_start(warp_id() + 1);
+    int stretch = uniform_warp_id(), end = product.stretch_start(stretch + 1);
 #pragma unroll(Type::GROUPS == 1 ? 4 : 1)
-    for (int index = product.stretch_start(warp_id()); index < end; index++) {
-        Block block = block_of<Type>(product.matrix, op.x_width, blockIdx.y, index);
+    for (int index = product.stretch_start(stretch); index < end; index++) {
         UNROLL for (int group = 0; group < Type::GROUPS; group++) {
-            Words q[2] = {Type::weights(block, group, 0, t, lane - t), Type::weights(block, group, 1, t, lane - t)};
-            Scales scales = Type::scales(block, group, lane);
+            Group w = decode<Type>(product.block<Type>(index), group);
             UNROLL for (int row = 0; row < ROWS; row++) {
-                const ActivationBlock* x =
-                    product.x + (index * Type::GROUPS + group) * product.x_rows + min(first_x + row, product.x_rows - 1);
+                const ActivationBlock* x = product.x + (index * Type::GROUPS + group) * product.x_rows +
+                                           min(first_x + row, product.x_rows - 1);
                 int parts[2][4] = {}, exact[2] = {};
                 UNROLL for (int half = 0; half < 2; half++) UNROLL for (int r = 0; r < 4; r++) {
                     int& part = parts[Type::SCALE_PER_HALF ? half : 0][r];
-                    part = __dp4a((int)q[half].of_row[r], (int)x->words[4 * half + t], part);
+                    part = __dp4a((int)w.halves[half].of_row[r], (int)__ldg(x->words + 4 * half + t), part);
                 }
                 UNROLL for (int half = 0; half <= Type::SCALE_PER_HALF; half++)
                     exact[half] = gather_row(parts[half]) + FLOAT_BIAS;
-                sums[row] = add_group<Type>(sums[row], exact, scales, scale_and_sum(x));
+                sums[row] = add_group<Type>(sums[row], exact, w.scales, __ldg((const float2*)&x->scale));
             }
         }
     }
-    UNROLL for (int row = 0; row < ROWS; row++) stretch_sums[warp_id()][row][lane] = sums[row];
-    store_stretches(op, step, stretch_sums, first_x, blockIdx.y);
+    UNROLL for (int row = 0; row < ROWS; row++) stretch_sums[warp_id()][row][lane_id()] = sums[row];
+    store_stretches(product, stretch_sums, first_x);
 }
 
-// One group of a panel meets 8 * OCTETS rows of x. sums[octet][r][c] is for the panel's row 4 g + r and x's row
-// 8 octet + 2 t + c. Rows past `last_row` repeat it.
+// One group of a panel meets 8 * OCTETS rows of x in shared memory. sums[octet][r][c] is for the panel's row 4 g + r
+// and x's row 8 octet + 2 t + c.
 template <class Type, int OCTETS>
-DEV void multiply_group(float (&sums)[OCTETS][4][2], Block block, int group, const ActivationBlock* x, int last_row) {
-    int g = lane_id() / 4, t = lane_id() % 4;
-    Words low = Type::weights(block, group, 0, t, 4 * g), high = Type::weights(block, group, 1, t, 4 * g);
-    Scales scales[4];
-    UNROLL for (int r = 0; r < 4; r++) scales[r] = Type::scales(block, group, 4 * g + r);
-
+DEV void multiply_group(float (&sums)[OCTETS][4][2], const Group& w, const ActivationBlock* x) {
+    int lane = lane_id(), t = lane % 4;
+    Scales scales[4] = {};
+    UNROLL for (int r = 0; r < 4; r++) {
+        int owner = lane - t + r;
+        scales[r].scale[0] = __shfl_sync(ALL_LANES, w.scales.scale[0], owner);
+        if (Type::SCALE_PER_HALF) scales[r].scale[1] = __shfl_sync(ALL_LANES, w.scales.scale[1], owner);
+        if (Type::HAS_OFFSET) scales[r].offset = __shfl_sync(ALL_LANES, w.scales.offset, owner);
+    }
+    const u32(&low)[4] = w.halves[0].of_row, (&high)[4] = w.halves[1].of_row;
+    u32 words[4];  // For two octets.
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        const u32* words = x[min(8 * octet + g, last_row)].words;
-        u32 b0 = words[t], b1 = words[4 + t];
+        if (octet % 2 == 0)
+            ldmatrix4(words, x[(8 * octet + lane / 16 * 8 + lane % 8) % (8 * OCTETS)].words + lane / 8 % 2 * 4);
+        u32 b0 = words[octet % 2 * 2], b1 = words[octet % 2 * 2 + 1];
         float2 factors[2];
-        UNROLL for (int c = 0; c < 2; c++) factors[c] = scale_and_sum(x + min(8 * octet + 2 * t + c, last_row));
+        UNROLL for (int c = 0; c < 2; c++) factors[c] = *(const float2*)&x[8 * octet + 2 * t + c].scale;
         UNROLL for (int pair = 0; pair < 4; pair += 2) {
-            u32 a[4] = {low.of_row[pair], low.of_row[pair + 1], high.of_row[pair], high.of_row[pair + 1]};
+            u32 a[4] = {low[pair], low[pair + 1], high[pair], high[pair + 1]};
             int first[4] = {FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS};
             int second[4] = {FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS};
             mma(first, a, b0, Type::SCALE_PER_HALF ? 0 : b1);
@@ -123,101 +168,132 @@ DEV void multiply_group(float (&sums)[OCTETS][4][2], Block block, int group, con
     }
 }
 
-// A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch.
-template <class Type, int OCTETS>
-KERNEL_RESIDENT(STRETCH_THREADS, OCTETS == 1 ? 2 : 1) product_mma(Op op, const Step* step) {
-    __shared__ float stretch_sums[STRETCHES][8 * OCTETS][PANEL_ROWS];
-    Product product = product_of<Type>(op, step);
-    int first_x = blockIdx.x * 8 * OCTETS, g = lane_id() / 4, t = lane_id() % 4;
-    if (first_x >= product.x_rows) return;
-
-    float sums[OCTETS][4][2] = {};
-    int end = product.stretch_start(warp_id() + 1);
-#pragma unroll(Type::GROUPS == 1 ? 4 : 1)
-    for (int index = product.stretch_start(warp_id()); index < end; index++) {
-        Block block = block_of<Type>(product.matrix, op.x_width, blockIdx.y, index);
-        UNROLL for (int group = 0; group < Type::GROUPS; group++)
-            multiply_group<Type>(sums, block, group, product.x + (index * Type::GROUPS + group) * product.x_rows + first_x,
-                                 product.x_rows - 1 - first_x);
-    }
-    UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int at = 0; at < 8; at++)
-        stretch_sums[warp_id()][8 * octet + 2 * t + at % 2][4 * g + at / 2] = sums[octet][at / 2][at % 2];
-    store_stretches(op, step, stretch_sums, first_x, blockIdx.y);
-}
-
-constexpr int TILE_PANELS = 4, TILE_ROWS = 64, STAGE_GROUPS = 8;
-typedef ActivationBlock Stage[STAGE_GROUPS][TILE_ROWS];
-
-DEV void fill_stage(Stage& stage, const Product& product, int first_group, int groups, int first_x) {
-    constexpr int PIECES = sizeof(ActivationBlock) / 16;
-    for (int at = threadIdx.x; at < min(STAGE_GROUPS, groups - first_group) * TILE_ROWS * PIECES; at += blockDim.x) {
-        int group = at / (TILE_ROWS * PIECES), row = at / PIECES % TILE_ROWS;
-        const ActivationBlock* source =
-            product.x + (first_group + group) * product.x_rows + min(first_x + row, product.x_rows - 1);
-        copy16_async((uint4*)&stage[group][row] + at % PIECES, (const uint4*)source + at % PIECES);
-    }
+// THREADS neighbouring threads start to copy some groups of x, up to `end_group`. Rows past the last are left as they
+// were: their sums are never stored.
+template <int THREADS, int GROUPS, int ROWS>
+DEV void fetch_x(ActivationBlock (&stage)[GROUPS][ROWS], const Product& product, int first_group, int end_group) {
+    constexpr int PIECES = sizeof(ActivationBlock) / 16, SHARING = THREADS / GROUPS;
+    int at = threadIdx.x % THREADS / SHARING, own = threadIdx.x % SHARING, first_x = blockIdx.x * ROWS;
+    const uint4* source = (const uint4*)(product.x + ((first_group + at) * product.x_rows + first_x)) + own;
+    int pieces = first_group + at < end_group ? min(product.x_rows - first_x, ROWS) * PIECES - own : 0;
+    UNROLL for (int piece = 0; piece < ROWS * PIECES; piece += SHARING)
+        if (piece < pieces) copy16_async((uint4*)stage[at] + own + piece, source + piece);
     copy_commit();
 }
 
-// Prefill. A block for 4 panels by 64 rows, whose warps take a panel each and share x through two stages.
-template <class Type> KERNEL(TILE_PANELS * WARP) product_tiled(Op op, const Step* step) {
-    __shared__ Stage stages[2];
-    constexpr int OCTETS = TILE_ROWS / 8;
-    Product product = product_of<Type>(op, step);
-    int first_x = blockIdx.x * TILE_ROWS, panel = blockIdx.y * TILE_PANELS + warp_id();
+// A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch. A warp takes
+// a chunk of groups at a time, while x for its next chunk arrives.
+template <class Type, int OCTETS>
+KERNEL_RESIDENT(STRETCH_THREADS, OCTETS <= 2 ? 2 : 1) product_mma(Op first, Op second, Op third, const Step* step) {
+    constexpr int ROWS = 8 * OCTETS, CHUNK = OCTETS <= 2 ? 4 : 2;
+    constexpr int ROUND = Type::GROUPS > 2 * CHUNK ? Type::GROUPS : 2 * CHUNK;  // Whole blocks, and both stages.
+    __shared__ union {
+        ActivationBlock stages[STRETCHES][2][CHUNK][ROWS];
+        float stretch_sums[STRETCHES][ROWS][PANEL_ROWS];
+    } shared;
+    Product product = product_of<Type>(first, second, third, step);
+    int first_x = blockIdx.x * ROWS, g = lane_id() / 4, t = lane_id() % 4, stretch = uniform_warp_id();
     if (first_x >= product.x_rows) return;
-    int groups = op.x_width / BLOCK_VALUES, real_panel = min(panel, ceil_div(op.out_width, PANEL_ROWS) - 1);
+    int start = product.stretch_start(stretch), end = product.stretch_start(stretch + 1);
+    auto& stages = shared.stages[stretch];
 
-    fill_stage(stages[0], product, 0, groups, first_x);
+    float sums[OCTETS][4][2] = {};
+    fetch_x<WARP>(stages[0], product, start * Type::GROUPS, end * Type::GROUPS);
+#pragma unroll 1
+    for (int index = start; index < end; index += ROUND / Type::GROUPS) {
+        UNROLL for (int at = 0; at < ROUND / Type::GROUPS; at++) look_ahead<Type>(product, index + at, end);
+        UNROLL for (int group = 0; group < ROUND; group += CHUNK) {
+            Group w[CHUNK];
+            UNROLL for (int at = group; at < group + CHUNK; at++) {
+                int block = at < Type::GROUPS ? index : min(index + at / Type::GROUPS, end - 1);
+                w[at - group] = decode<Type>(product.block<Type>(block), at % Type::GROUPS);
+            }
+            __syncwarp();  // Every lane has finished with the other stage.
+            int next_group = index * Type::GROUPS + group + CHUNK;
+            fetch_x<WARP>(stages[(group / CHUNK + 1) % 2], product, next_group, end * Type::GROUPS);
+            copy_wait<1>();
+            __syncwarp();
+            UNROLL for (int at = group; at < group + CHUNK; at++)
+                if (at < Type::GROUPS || index + at / Type::GROUPS < end)
+                    multiply_group<Type>(sums, w[at - group], stages[group / CHUNK % 2][at - group]);
+        }
+    }
+    __syncthreads();
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int at = 0; at < 8; at++)
+        shared.stretch_sums[stretch][8 * octet + 2 * t + at % 2][4 * g + at / 2] = sums[octet][at / 2][at % 2];
+    store_stretches(product, shared.stretch_sums, first_x);
+}
+
+constexpr int TILE_PANELS = 4, TILE_ROWS = 48, STAGE_GROUPS = 8, TILE_THREADS = TILE_PANELS * WARP;
+
+// Prefill. A block for 4 panels by 48 rows, whose warps take a panel each and share x through two stages.
+template <class Type> KERNEL(TILE_THREADS) product_tiled(Op first, Op second, Op third, const Step* step) {
+    __shared__ ActivationBlock stages[2][STAGE_GROUPS][TILE_ROWS];
+    constexpr int OCTETS = TILE_ROWS / 8, CHUNK = Type::GROUPS < 2 ? 1 : 2;
+    Product product = product_of<Type>(first, second, third, step, TILE_PANELS);
+    int first_x = blockIdx.x * TILE_ROWS, lane = lane_id(), t = lane % 4;
+    if (first_x >= product.x_rows) return;
+    int first_column = (product.panel + warp_id()) * PANEL_ROWS + lane - t;
+    product.panel = min(product.panel + warp_id(), ceil_div(product.out_width, PANEL_ROWS) - 1);
+
+    int groups = product.columns / BLOCK_VALUES;
+    fetch_x<TILE_THREADS>(stages[0], product, 0, groups);
     float totals[OCTETS][4][2] = {};
+    u32 group = 0;
     for (int stretch = 0; stretch < STRETCHES; stretch++) {
         float sums[OCTETS][4][2] = {};
-        for (int index = product.stretch_start(stretch); index < product.stretch_start(stretch + 1); index++) {
-            int first_group = index * Type::GROUPS, stage = first_group / STAGE_GROUPS;
-            if (first_group % STAGE_GROUPS == 0) {
+        u32 end = product.stretch_start(stretch + 1) * Type::GROUPS;
+#pragma unroll 1
+        for (; group < end; group += CHUNK) {
+            int index = group / Type::GROUPS, stage = group / STAGE_GROUPS % 2;
+            int in_block = group % Type::GROUPS / CHUNK * CHUNK;  // Visibly a multiple, so that loads are shared.
+            if (in_block == 0) look_ahead<Type>(product, index, product.blocks);
+            Group w[CHUNK];
+            UNROLL for (int at = 0; at < CHUNK; at++) w[at] = decode<Type>(product.block<Type>(index), in_block + at);
+            if (group % STAGE_GROUPS == 0) {
                 copy_wait<0>();
                 __syncthreads();  // This stage is full, and every warp has finished with the other.
-                fill_stage(stages[(stage + 1) % 2], product, first_group + STAGE_GROUPS, groups, first_x);
+                fetch_x<TILE_THREADS>(stages[1 - stage], product, group + STAGE_GROUPS, groups);
             }
-            Block block = block_of<Type>(product.matrix, op.x_width, real_panel, index);
-#pragma unroll 1
-            for (int group = 0; group < Type::GROUPS; group++)
-                multiply_group<Type>(sums, block, group, stages[stage % 2][first_group % STAGE_GROUPS + group], TILE_ROWS - 1);
+            UNROLL for (int at = 0; at < CHUNK; at++)
+                multiply_group<Type>(sums, w[at], stages[stage][group % STAGE_GROUPS + at]);
         }
         UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int at = 0; at < 8; at++)
             totals[octet][at / 2][at % 2] += sums[octet][at / 2][at % 2];
     }
 
-    int first_column = panel * PANEL_ROWS + lane_id() / 4 * 4;
-    UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int r = 0; r < 4; r++) {
-        int x_row = first_x + 8 * octet + 2 * (lane_id() % 4);
-        const float(&pair)[2] = totals[octet][r];
-        if (op.terms == 2) {
-            store_output(op, step, x_row / 2, first_column + r, pair[0] + pair[1]);
-        } else {
-            store_output(op, step, x_row, first_column + r, pair[0]);
-            store_output(op, step, x_row + 1, first_column + r, pair[1]);
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int c = 0; c < 2; c++) {
+        if (c == 1 && product.terms == 2) continue;
+        int row = (first_x + 8 * octet + 2 * t + c) >> (product.terms - 1);
+        alignas(16) float values[4];
+        UNROLL for (int r = 0; r < 4; r++) {
+            const float(&pair)[2] = totals[octet][r];
+            values[r] = product.finished(row, first_column + r, product.terms == 2 ? pair[0] + pair[1] : pair[c]);
         }
+        if (product.out_width % 4 == 0 && row < product.rows && first_column < product.out_width)
+            *(float4*)(product.out + (i64)row * product.out_width + first_column) = *(float4*)values;
+        else
+            UNROLL for (int r = 0; r < 4; r++) product.store(row, first_column + r, values[r]);
     }
 }
 
 // Float weights. A block for each panel and ROWS rows, a warp for each stretch, and lane t for every fourth column.
 // Activations stay f32, so the tensor cores are not used, and prefill is limited by the float units.
-template <class Type, int ROWS> KERNEL(STRETCH_THREADS) product_float(Op op, const Step* step) {
+template <class Type, int ROWS> KERNEL(STRETCH_THREADS) product_float(Op first, Op second, Op third, const Step* step) {
     __shared__ float stretch_sums[STRETCHES][ROWS][PANEL_ROWS];
-    Product product = product_of<Type>(op, step);
+    Product product = product_of<Type>(first, second, third, step);
     int first_x = blockIdx.x * ROWS, t = lane_id() % 4;
     if (first_x >= product.x_rows) return;
 
     float sums[ROWS][4] = {};
-    const float* x = resolve(step, op.x);
+    const float* x = (const float*)product.x;
     int end = product.stretch_start(warp_id() + 1);
-#pragma unroll(ROWS == 1 ? 8 : 2)
+#pragma unroll(ROWS == 1 ? 16 : 4)
     for (int column = product.stretch_start(warp_id()) + t; column < end; column += 4) {
         float weights[4];
-        Type::values(block_of<Type>(product.matrix, op.x_width, blockIdx.y, column), lane_id() - t, weights);
+        Type::values(product.block<Type>(column), lane_id() - t, weights);
         UNROLL for (int row = 0; row < ROWS; row++) {
-            float value = x[(i64)min(first_x + row, product.x_rows - 1) * op.x_width + column];
+            float value = __ldg(x + (i64)min(first_x + row, product.x_rows - 1) * product.columns + column);
             UNROLL for (int r = 0; r < 4; r++) sums[row][r] = fmaf(weights[r], value, sums[row][r]);
         }
     }
@@ -225,5 +301,5 @@ template <class Type, int ROWS> KERNEL(STRETCH_THREADS) product_float(Op op, con
         UNROLL for (int r = 0; r < 4; r++) sums[row][r] = across_lanes<4>(sums[row][r], Sum());
         stretch_sums[warp_id()][row][lane_id()] = one_of(sums[row], t);
     }
-    store_stretches(op, step, stretch_sums, first_x, blockIdx.y);
+    store_stretches(product, stretch_sums, first_x);
 }

@@ -24,6 +24,8 @@ DEV u16 f2h(float value) {
     return half;
 }
 
+DEV void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 // Four 8 x 8 matrices of f16. Lane 8 m + j gives the address of row j of matrix m, which lands in register m.
 DEV void ldmatrix4(u32 (&r)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"

@@ -7,15 +7,17 @@ constexpr int NORM_THREADS = 512;
 
 DEV int column_id() { return blockIdx.y * blockDim.x + threadIdx.x; }
 
+// Blocks along y share a row's columns, and each sums all of its squares: that is quicker than another launch.
 KERNEL(NORM_THREADS) rms_norm(Op op, const Step* step) {
     int row = blockIdx.x, width = op.out_width;
-    if (row >= live_rows(op, step)) return;
     const float *x = row_of(step, op.x, width, row), *weight = resolve(step, op.weight);
-    float squares = 0;
-    for (int column = threadIdx.x; column < width; column += NORM_THREADS) squares = fmaf(x[column], x[column], squares);
+    float *out = row_of(step, op.out, width, row), squares = 0;
+    if (row >= live_rows(op, step)) return;
+    if (column_id() < width) prefetch(weight + column_id());
+    for_each<NORM_THREADS>(x, width, [&](int, float value) { squares = fmaf(value, value, squares); });
     float factor = 1 / sqrtf(across_block<NORM_THREADS>(squares, Sum()) / width + op.scalar);
-    for (int column = threadIdx.x; column < width; column += NORM_THREADS) {
-        float value = row_of(step, op.out, width, row)[column] = x[column] * factor * weight[column];
+    for (int column = column_id(); column < width; column += gridDim.y * NORM_THREADS) {
+        float value = out[column] = x[column] * factor * weight[column];
         store_quantised(op, step, row, column, value);
     }
 }

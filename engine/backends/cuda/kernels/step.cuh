@@ -33,6 +33,7 @@ struct Row {
 // The rows of one sequence.
 struct Run {
     int first_row, rows, is_tree;
+    int last_position;  // The highest.
 };
 
 struct Draw {
@@ -105,6 +106,16 @@ template <int THREADS, class T, class Combine> DEV T across_block(T value, Combi
     for (int warp = 1; warp < THREADS / WARP; warp++) value = combine(value, of_warp[warp]);
     __syncthreads();  // The next call writes the same array.
     return value;
+}
+
+// The block shares out `values`. Loads are issued eight at a time, because one block cannot hide their latency.
+template <int THREADS, class T, class Visit> DEV void for_each(const T* values, int count, Visit visit) {
+    for (int first = threadIdx.x; first < count; first += 8 * THREADS) {
+        T loaded[8];
+        UNROLL for (int at = 0; at < 8; at++) loaded[at] = values[min(first + at * THREADS, count - 1)];
+        UNROLL for (int at = 0; at < 8; at++)
+            if (first + at * THREADS < count) visit(first + at * THREADS, loaded[at]);
+    }
 }
 
 // A whole warp gives 32 consecutive values of a row of `out`, and they are stored as op.blocks asks, if it does.
