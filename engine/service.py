@@ -16,7 +16,6 @@ from engine.backends.device import Device
 from engine.errors import DeviceLost, ModelFileError, StartupError
 from engine.files import ModelFile, locate
 from engine.memory.budget import budget_bytes, default_budget_bytes
-from engine.memory.host import Capacity
 from engine.memory.ledger import Ledger
 from engine.models.model import Model
 from engine.programs.program import Shape
@@ -63,18 +62,25 @@ class Engine:
                 device = on_failure.enter_context(closing(open_device(choice, settings)))
                 model = Model(ModelFile(locate(settings.model, settings.convert_to)))
                 device.warm_up(model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS)
-                budget = _budget_that_can_be_kept(settings, choice.name, device.capacity())
+                capacity = device.capacity()
+                asked = budget_bytes(settings, choice.name, lambda: capacity)
+                # People give a card's nominal size. Taken at its word, it would admit answers that cannot be finished.
+                budget = asked if asked <= capacity.free_bytes else default_budget_bytes(choice.name, capacity)
                 ledger = Ledger(choice.name, budget, device.footprint.granule_bytes)
                 parts = Assembly(model, ledger, device.footprint, settings, log.info, time.monotonic)
-                parts.require_room()
+                parts.require_room(None if settings.memory and budget == asked else capacity)
                 engine = cls(settings, parts, device)
                 on_failure.callback(parts.pool.release_standing)
                 engine._runner.load()
             except MemoryError as error:
-                raise StartupError(f"{settings.model}: the memory of {choice.name} is not free: {error}") from error
+                cause = f"the memory of {choice.name} is not free ({error})"
+                raise StartupError(f"{settings.model}: {cause}: stop other programs that use it") from error
             except DeviceLost as error:
                 raise StartupError(f"{choice.name} failed while loading {settings.model}: {error}") from error
             on_failure.pop_all()
+        if budget != asked:
+            sizes = [format_bytes(nbytes) for nbytes in (asked, capacity.free_bytes, budget)]
+            log.warning("notice", message="--memory is {}, but only {} are free, so the budget is {}".format(*sizes))
         engine._announce(device, choice.reason)
         return engine
 
@@ -186,14 +192,3 @@ class Engine:
             log.info("notice", message=f"{advice} their history in time")
         if self.max_ctx > parts.model.context_tokens:
             log.warning("notice", message=f"--max-ctx is past the model's own {parts.model.context_tokens} tokens")
-
-
-def _budget_that_can_be_kept(settings: EngineSettings, device: str, capacity: Capacity) -> int:
-    """People give a card's nominal size. Taken at its word, that would admit answers that cannot be finished."""
-    asked = budget_bytes(settings, device, lambda: capacity)
-    if asked <= capacity.free_bytes:
-        return asked
-    budget = default_budget_bytes(device, capacity)
-    sizes = [format_bytes(nbytes) for nbytes in (asked, capacity.free_bytes, budget)]
-    log.warning("notice", message="--memory is {}, but only {} are free, so the budget is {}".format(*sizes))
-    return budget

@@ -16,7 +16,7 @@ from sse_starlette.sse import AppStatus
 from api.config.settings import Settings
 from api.dialects.base import Served
 from api.server.app import create_app
-from engine import Engine, StartupError
+from engine import StartupError
 
 log = structlog.get_logger()
 
@@ -56,7 +56,7 @@ def restart(listener: socket.socket) -> NoReturn:
 async def serve(served: Served, listener: socket.socket) -> None:
     """Serve until SIGTERM or SIGINT, then drain. If the device is lost, restart."""
     AppStatus.enable_automatic_graceful_drain = False  # It would cut streams off with no last event.
-    stopping = anyio.Event()
+    stopping, closed = anyio.Event(), anyio.Event()
     server = _Server(
         uvicorn.Config(
             create_app(served, stopping),
@@ -70,29 +70,35 @@ async def serve(served: Served, listener: socket.socket) -> None:
             timeout_graceful_shutdown=_FAREWELL_S,
         )
     )
+
+    async def answer() -> None:
+        await server.serve([listener.dup()])  # It closes what it is given.
+        closed.set()
+
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with served.engine.running(), anyio.create_task_group() as tasks:
-            tasks.start_soon(server.serve, [listener.dup()])  # It closes what it is given.
+            tasks.start_soon(answer)
             log.info("ready", url=_url(listener), model=served.name)
-            received = await _signal_or_loss(served.engine, signals)
-            if received:
-                log.info("draining", signal=received.name, timeout_s=served.settings.drain_timeout)
+            received = await _signal_before(served.engine.device_lost, signals)
             stopping.set()
-            await _drain(served, signals)
+            if received:  # A lost device has ended every request already.
+                log.info("draining", signal=received.name, timeout_s=served.settings.drain_timeout)
+                await _drain(served, signals)
             server.should_exit = True
+            received = received or await _signal_before(closed, signals)  # Being told to stop beats restarting.
     if not received:
         restart(listener)
     log.info("stopped")
 
 
-async def _signal_or_loss(engine: Engine, signals: AsyncIterator[signal.Signals]) -> signal.Signals | None:
-    async def watch_device() -> None:
-        await engine.device_lost.wait()
+async def _signal_before(event: anyio.Event, signals: AsyncIterator[signal.Signals]) -> signal.Signals | None:
+    async def give_up() -> None:
+        await event.wait()
         tasks.cancel_scope.cancel()
 
     received = None
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(watch_device)
+        tasks.start_soon(give_up)
         received = await anext(signals)
         tasks.cancel_scope.cancel()
     return received

@@ -72,6 +72,5 @@ class CardBuffer:
             self._card.copy(self.address + offset, source.address + source_offset, nbytes)
 
     def free(self) -> None:
-        with suppress(DeviceLost):
-            self._card.wait()  # A queued copy may still read it.
+        self._card.retire(self._memory)
         self._memory = None

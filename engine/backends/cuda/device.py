@@ -85,7 +85,8 @@ class CudaDevice:
         """A graph cannot be stopped, and does not run for long."""
 
     def close(self) -> None:
-        self._graph.cache_clear()
+        if not self.card.is_lost:  # See Card.retire.
+            self._graph.cache_clear()
 
     def _interleave(self, matrix: Matrix, rows: NDArray[np.uint8], target: NDArray[np.uint8]) -> None:
         if len(rows) % PANEL_ROWS:

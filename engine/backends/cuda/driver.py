@@ -52,9 +52,14 @@ class Card:
         cupy.cuda.set_allocator(_refuse_allocation)
         self._device = cupy.cuda.Device(ordinal)
         self._lost: str | None = None
+        self._remains: list[Handle] = []
         with self._calling():
             self.name, self.compute_capability = describe(ordinal)
             self._stream = cupy.cuda.Stream(non_blocking=True)
+
+    @property
+    def is_lost(self) -> bool:
+        return self._lost is not None
 
     def capacity(self) -> Capacity:
         with self._calling():
@@ -66,6 +71,13 @@ class Card:
         with self._calling():
             memory = cupy.cuda.Memory(nbytes)
         return memory, memory.ptr
+
+    def retire(self, memory: Handle) -> None:
+        """Call before dropping it. A lost card's is kept: freeing would fail, and CuPy would print the traceback."""
+        try:
+            self.wait()  # A queued copy may still read it.
+        except DeviceLost:
+            self._remains.append(memory)
 
     def pin(self, nbytes: int) -> Pinned:
         with self._calling():
