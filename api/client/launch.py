@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,13 +24,13 @@ class LocalServer:
 
 
 @contextmanager
-def local_server(arguments: Sequence[str]) -> Iterator[LocalServer]:
+def local_server(arguments: Sequence[str], env: Mapping[str, str] | None = None) -> Iterator[LocalServer]:
     """Start a server with `serve`'s arguments, wait until it is ready, and stop it on the way out."""
     # -P keeps an `api` folder in the working directory from being taken for this package.
     python = [sys.executable, "-P"]
     command = [*python, "-m", "api", "serve", *arguments, "--host=127.0.0.1", "--port=0", "--log-format=json"]
     with tempfile.NamedTemporaryFile(prefix="parkade-", suffix=".log") as log:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             yield LocalServer(_wait_for_url(process, Path(log.name)), process, Path(log.name))
         finally:

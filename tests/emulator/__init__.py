@@ -22,8 +22,9 @@ Each setting is a keyword, or the variable EMULATOR_<NAME>:
 
 It is as unkind as a card may be. Queued work runs only when something waits for it. Memory starts as 0xff bytes, ends
 at a guard page, and vanishes when dropped. Allocations cost whole 2 MiB granules, the context a sixteenth of the card
-up to 256 MiB, and a graph 4 KiB a launch. A wrong call raises Misuse. A kernel's illegal address, divergent barrier or
-misaligned copy raises KernelFault from the wait. A sanitizer's finding ends the process with its report.
+up to 256 MiB, a kernel 64 KiB when first launched, and a graph 4 KiB a launch. A wrong call raises Misuse. A kernel's
+illegal address, divergent barrier or misaligned copy raises KernelFault from the wait. A sanitizer's finding ends the
+process with its report.
 
 It cannot show speed, races between blocks, a mistake inside a PTX wrapper, a block larger than its launch bounds, or a
 card's own rounding in tensor cores and `expf`. Kernels are built by g++ and kept in ~/.cache/parkade-emulator.

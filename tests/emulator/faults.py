@@ -32,9 +32,15 @@ class Faults:
         with self._plan() as plan:
             return plan.get(f"taken from {card}", 0)
 
+    def tally(self, event):
+        """How many there have been of `allocation`, or of `launch`, where a graph's replay counts as one."""
+        with self._plan() as plan:
+            return plan.get(f"tally of {event}", 0)
+
     def strikes(self, event):
         """Count one `allocation` or `launch`, and say whether it is the one to fail."""
         with self._plan() as plan:
+            plan[f"tally of {event}"] = plan.get(f"tally of {event}", 0) + 1
             if not plan.get(event):
                 return False
             plan[event] -= 1

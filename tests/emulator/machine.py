@@ -13,6 +13,7 @@ from tests.emulator.faults import Faults
 DEFAULTS = {"cards": "24GiB", "capability": "86", "order": "shuffled", "sanitize": "", "control": ""}
 GRANULE_BYTES = 2 * MIB
 MOST_CONTEXT_BYTES = 256 * MIB
+CODE_BYTES_PER_KERNEL = 64 * KIB
 GRAPH_BYTES_PER_LAUNCH = 4 * KIB
 MOST_SHARED_BYTES = {75: 64 * KIB, 80: 163 * KIB, 90: 227 * KIB}
 
@@ -100,9 +101,13 @@ class Machine:
         card = getattr(self.thread, "card", None)
         require(card is not None, "no device has been made current on this thread")
         require(owner in (None, card), f"device {card.ordinal} is current on this thread, and the call is for another")
+        self.forbid_ruin(error)
+        return card
+
+    def forbid_ruin(self, error=CUDARuntimeError):
+        """Even freeing fails after a fatal error. In a destructor, that puts a bare traceback on standard error."""
         if self.ruined:
             raise error(errors.ILLEGAL_ADDRESS)
-        return card
 
     def map(self, nbytes):
         require(nbytes > 0, "an allocation of no bytes, which has no address")

@@ -17,7 +17,7 @@ class Rig:
         emulator.install()
         import cupy
 
-        self.cupy, self.cuda = cupy, cupy.cuda
+        self.cuda = cupy.cuda
         self.cuda.Device(0).use()
         self.stream = self.cuda.Stream(non_blocking=True)
         module = cupy.RawModule(code=SOURCE, name_expressions=NAMES)

@@ -102,10 +102,10 @@ class Server:
 
 
 @contextmanager
-def serve(*arguments):
+def serve(*arguments, env=None):
     limits = httpx.Limits(max_connections=None)
     with (
-        local_server([str(argument) for argument in arguments]) as local,
+        local_server([str(argument) for argument in arguments], os.environ | (env or {})) as local,
         httpx.Client(base_url=local.url, timeout=120, limits=limits, trust_env=False) as http,
     ):
         server = Server(local, http)

@@ -6,6 +6,7 @@ from cupy.cuda.stream import current_stream
 from engine.units import KIB
 from tests.emulator import kernels, machine
 from tests.emulator.errors import CUDADriverError, require
+from tests.emulator.machine import CODE_BYTES_PER_KERNEL
 
 USUAL_SHARED_BYTES = 48 * KIB
 LARGEST_GRID, LARGEST_BLOCK, MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
@@ -27,6 +28,7 @@ class RawKernel:
     def __init__(self, kernel, card):
         self._kernel, self._card = kernel, card
         self._most_dynamic_bytes = USUAL_SHARED_BYTES
+        self._is_loaded = False
 
     @property
     def max_dynamic_shared_size_bytes(self):
@@ -51,6 +53,9 @@ class RawKernel:
             shared_mem <= self._most_dynamic_bytes,
             f"{name}: {shared_mem} bytes of shared memory, but max_dynamic_shared_size_bytes allows fewer",
         )
+        if not self._is_loaded:  # As with CUDA's lazy loading.
+            self._card.charge(CODE_BYTES_PER_KERNEL)
+            self._is_loaded = True
         current_stream()._launch(self._kernel.bind((*grid, 1, 1)[:3], (*block, 1, 1)[:3], args, shared_mem))
 
 

@@ -35,6 +35,7 @@ class PinnedMemory:
 
 
 def _free(card, address, nbytes):
+    card.machine.forbid_ruin()
     card.machine.unmap(address)
     card.machine.counts.live_bytes -= nbytes
     card.used_bytes -= round_up(nbytes, GRANULE_BYTES)

@@ -124,5 +124,6 @@ def _ruin(owner):
 
 
 def _free_graph(card, nbytes):
+    card.machine.forbid_ruin()
     card.used_bytes -= nbytes
     card.machine.counts.live_graphs -= 1
