@@ -11,7 +11,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
-.PHONY: install run chat test lint simulate cuda-compile gpu-check gpu-kit packaging bench oracles lock clean
+.PHONY: install run chat test lint simulate emulate cuda-compile gpu-check gpu-kit packaging bench oracles lock clean
 
 install: .venv/.serve $(if $(CUDA),.venv/.cuda$(CUDA))
 
@@ -32,6 +32,9 @@ lint: .venv/.dev
 
 simulate: .venv/.dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -qs tests/scheduling/test_simulation.py -k promises
+
+emulate: .venv/.dev
+	$(BIN)/pytest -vs --timeout 1200 --durations 0 tests/emulated $(ARGS)
 
 cuda-compile: .venv/.dev
 	$(BIN)/python -m tests.cuda.machine_code $(ARGS)

@@ -7,6 +7,8 @@ from hypothesis import settings
 from engine.files import locate
 from tests.support.models import write_llama
 
+collect_ignore = ["emulated"]  # They take minutes: `make emulate` names them.
+
 os.environ.setdefault("PARKADE_DEVICE", "cpu")  # For the servers that tests start, whatever the machine has.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

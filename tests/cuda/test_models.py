@@ -1,5 +1,7 @@
 """Whole models through the real launch, graph and ledger code."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -39,7 +41,7 @@ def test_logits_match_the_oracle(path, whole):
 def test_logits_are_the_same_bits_however_a_row_is_reached(path, whole):
     cuts = np.cumsum([0, 1, 2, 3, 8, 13, 29, 1, 60, 33])  # A step for each product kernel, and across a page's end.
     with Reader(path, cuda_device()) as reader:
-        chunks = [reader.step(("", TOKENS[start:end])) for start, end in zip(cuts, cuts[1:], strict=False)]
+        chunks = [reader.step(("", TOKENS[start:end])) for start, end in pairwise(cuts)]
         among_others = reader.step(("other", TOKENS[:9]), ("this", TOKENS[:62]), ("third", [5]))[9:71]
         tree = [TOKENS[62], 1, TOKENS[63], 2, TOKENS[64], TOKENS[65]]
         as_nodes = reader.step(("third", [6]), ("this", tree, [-1, 0, 0, 1, 2, 4]))[[1, 3, 5, 6]]

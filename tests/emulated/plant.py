@@ -1,0 +1,17 @@
+"""A pytest plugin that plants the bug named by $PLANT in the text of the real kernels."""
+
+import os
+
+from engine.backends.cuda.modules import Module
+
+# The text as it is, and with the bug.
+BUGS = {
+    "overrun": ("column >= op.out_width) return;\n    float& x", "column > op.out_width) return;\n    float& x"),
+    "missing barrier": ("of_warp[warp_id()] = value;\n    __syncthreads();", "of_warp[warp_id()] = value;"),
+}
+
+
+def pytest_configure():
+    right, wrong = BUGS[os.environ["PLANT"]]
+    source_of = Module.source.fget
+    Module.source = property(lambda module: source_of(module).replace(right, wrong))

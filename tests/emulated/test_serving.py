@@ -1,0 +1,46 @@
+"""Real servers, over HTTP, on an emulated card."""
+
+from tests import emulator
+from tests.emulated import require_passing
+from tests.support.devices import require_emulator
+from tests.support.models import write_llama
+from tests.support.server import plan, serve
+
+# Each of these needs thousands of tokens, and so minutes here. The test of preemption below stands in for the first.
+TOO_LONG = ("b02_neighbours", "b09_a_huge_limit", "heartbeats_are_empty", "a_client_that_stops_reading")
+
+
+def test_the_serving_tests_pass(tmp_path):
+    faults = emulator.Faults(tmp_path / "faults")
+    files = [f"tests/api/test_{name}.py" for name in ("replies", "bad_requests", "load")]
+    selection = f"not ({' or '.join(TOO_LONG)})"
+    require_passing(*files, "-k", selection, variables={"PARKADE_DEVICE": "cuda"}, control=faults.path)
+    assert faults.tally("launch"), "no server used the card"
+
+
+def test_preemption_leaves_the_answer_as_it_was(tmp_path):
+    require_emulator()
+    model = write_llama(tmp_path / "wide.gguf", kv_heads=4, head_dim=256)  # Four pages to a slab.
+    flags = [model, "--device", "cuda", "--ubatch-size", 8]
+    budget = plan(*flags, "--memory", "1GiB", "--prompt-tokens", 60, "--max-tokens", 80)["peak_bytes"]
+    fields = {"max_tokens": 80, "ignore_eos": True, "temperature": 0, "logprobs": 0}
+    with serve(*flags, "--memory", budget, env=emulator.environment()) as server:
+        _, squeezed = server.complete([[1] * 60, [2] * 60], **fields).json()["choices"]
+        [alone] = server.complete([2] * 60, **fields).json()["choices"]
+        assert [move["request_id"][-2:] for move in server.trace("preempt")] == ["/1"]
+        assert squeezed == alone | {"index": 1}
+        assert server.status()["memory"][0]["peak_bytes"] <= budget
+
+
+def test_a_real_model_gives_the_cpus_greedy_tokens(smollm_135m):
+    def answer(device):
+        with serve(smollm_135m, "--device", device, env=emulator.environment()) as server:
+            assert server.status()["memory"][0]["device"] == device
+            reply = server.chat("What is the capital of France?", temperature=0, max_tokens=24, logprobs=True)
+        [choice] = reply.json()["choices"]
+        return choice["message"]["content"], [token["bytes"] for token in choice["logprobs"]["content"]]
+
+    require_emulator()
+    text, tokens = answer("cuda:0")
+    assert "Paris" in text and (text, tokens) == answer("cpu")
+    print(f"{len(tokens)} tokens: {text}")
