@@ -42,13 +42,15 @@ class CudaDevice:
         """Compile these programs' kernels and run each on no rows, since the driver loads code on first use."""
         empty_step = self.card.pin(STEP.size)
         empty_step.bytes[:] = 0
+        idle = records.absent()
+        idle.head_dim = idle.kv_heads = 1  # Attention divides by them before it finds that there are no rows.
         distinct = {launch.kernel: launch for program in programs for launch in launches_of(program)}
         for launch in distinct.values():
             if launch.module.kernels[launch.kernel] > most_shared_bytes(self.card.compute_capability):
                 raise StartupError(
                     f"the {self.card.name} has too little shared memory for attention heads over 128 wide"
                 )
-            self._launch(launch._replace(grid=(1,), ops=(records.absent(),) * len(launch.ops)), empty_step.address)
+            self._launch(launch._replace(grid=(1,), ops=(idle,) * len(launch.ops)), empty_step.address)
         self.card.wait()
 
     def capacity(self) -> Capacity:
