@@ -7,7 +7,7 @@ from engine.backends.cuda.modules import Module
 # The text as it is, and with the bug.
 BUGS = {
     "overrun": ("column >= op.out_width) return;\n    float& x", "column > op.out_width) return;\n    float& x"),
-    "missing barrier": ("of_warp[warp_id()] = value;\n    __syncthreads();", "of_warp[warp_id()] = value;"),
+    "missing barrier": ("__syncthreads();\n    value = of_warp[0];", "value = of_warp[0];"),
 }
 
 
