@@ -13,6 +13,7 @@ from engine.backends.cpu.device import CpuDevice, usable_cores
 from engine.memory.host import host_capacity
 from engine.units import MIB
 from tests.support.models import VOCAB_SIZE, write_llama
+from tests.support.qwen import write_qwen
 from tests.support.reader import logits_of
 
 pytestmark = pytest.mark.anyio
@@ -74,6 +75,18 @@ async def test_tokens_are_equal_alone_among_seven_others_in_any_chunks_and_preem
         [memory] = engine.status().memory
         assert memory.peak_bytes <= 156 * MIB
         assert memory.items.keys() == {"target"}
+
+
+async def test_a_hybrid_gives_equal_tokens_alone_and_preempted(tmp_path):
+    path = write_qwen(tmp_path / "hybrid.gguf", "qwen35moe", weight_type="Q8_0", layers=2, kv_heads=4, head_dim=256)
+    cases = [(list(range(index, 40 + 3 * index)), 200, SEEDED if index % 2 else GREEDY) for index in range(4)]
+    async with Engine.load(on_cpu(model=str(path))).running() as engine:
+        alone = [(await answer(engine, *case))[0] for case in cases]
+    async with Engine.load(on_cpu(model=str(path), memory=(MemoryLimit(4 * MIB),))).running() as engine:
+        squeezed = await all_at_once(engine, cases)
+        assert engine.status().memory[0].items.keys() == {"target"}
+    assert [tokens for tokens, _ in squeezed] == alone
+    assert any(report.states.count("DECODING") > 1 for _, report in squeezed), "no stream was preempted"
 
 
 async def test_penalties_bias_and_logprobs_follow_their_definitions(tiny_model):

@@ -6,15 +6,16 @@ from enum import IntEnum
 from typing import assert_never
 
 from engine.programs import ops
-from engine.programs.operands import Extent, PagedKV, Rows, Weight
+from engine.programs.operands import Extent, Format, PagedKV, Rows, Weight
 from engine.programs.program import Program
 
 ABSENT, SCRATCH_LEASE, FIRST_WEIGHT_LEASE = -1, 0, 1
-OPERANDS = ("x", "other", "weight", "out", "blocks")
+OPERANDS = ("x", "other", "third", "weight", "out", "blocks")
 
 
 class Kind(IntEnum):
     EMBED, ANGLES, NORM, QUANTISE, PRODUCT, ROTATE, STORE, ATTEND, GATE, SELECT, SAMPLE = range(11)
+    TURN_HEADS, GATE_HEADS, GATED_NORM, CONVOLVE, DELTA_RULE, ROUTE, DISPATCH, EXPERT_PRODUCT, MIX = range(11, 20)
 
 
 class Operand(ctypes.Structure):
@@ -27,6 +28,8 @@ class Op(ctypes.Structure):
         *((name, c_int32) for name in ("x_width", "out_width", "kv_heads", "head_dim", "unused")),
         ("scalar", c_float),
         ("kv_offset", c_int64),
+        ("recurrent_offset", c_int64),
+        *((name, c_int32) for name in ("turning", "taps", "experts", "experts_used", "expert_rows")),
         *((name, Operand) for name in OPERANDS),
     )
 
@@ -52,7 +55,8 @@ def record(program: Program, op: ops.Op) -> Op:
         kv: PagedKV | None = None,
         **settings: object,
     ) -> Op:
-        made = Op(kind, x=place(x), other=place(other), weight=place(weight), out=place(None), blocks=place(None))
+        made = absent()
+        made.kind, made.x, made.other, made.weight = kind, place(x), place(other), place(weight)
         if x:
             made.x_width = x.width
         if isinstance(op.out, Rows):
@@ -61,6 +65,13 @@ def record(program: Program, op: ops.Op) -> Op:
             made.kv_heads, made.head_dim, made.kv_offset = kv.heads, kv.head_dim, kv.offset
         for name, value in settings.items():
             setattr(made, name, value)
+        return made
+
+    def by_choice(made: Op, plan: Rows, out: Rows) -> Op:
+        """Widths are those of one choice. A result that is quantised goes only to `blocks`."""
+        made.third, made.experts_used, made.out_width = place(plan), plan.width, out.width // plan.width
+        if out.format is Format.BLOCKS:
+            made.blocks, made.out = place(out), place(None)
         return made
 
     match op:
@@ -82,10 +93,34 @@ def record(program: Program, op: ops.Op) -> Op:
         case ops.Attend():
             return make(Kind.ATTEND, op.queries, kv=op.kv, scalar=op.scale)
         case ops.Gate():
-            return make(Kind.GATE, op.up)
+            return make(Kind.GATE, op.up, op.share)
         case ops.Select():
             return make(Kind.SELECT, op.x)
         case ops.Sample():
             return make(Kind.SAMPLE, op.logits, op.work)
+        case ops.TurnHeads():
+            sizes = {"head_dim": op.head_dim, "turning": op.angles.width}
+            return make(Kind.TURN_HEADS, op.x, op.angles, op.weight, None, scalar=op.epsilon, **sizes)
+        case ops.GateHeads():
+            return make(Kind.GATE_HEADS, op.x, head_dim=op.head_dim)
+        case ops.GatedNorm():
+            return make(Kind.GATED_NORM, op.gates, weight=op.weight, scalar=op.epsilon, head_dim=op.weight.length)
+        case ops.Convolve():
+            return make(Kind.CONVOLVE, op.x, weight=op.taps, taps=op.taps.columns, recurrent_offset=op.history.offset)
+        case ops.DeltaRule():
+            sizes = {"kv_heads": op.key_heads, "head_dim": op.head_dim, "recurrent_offset": op.memory.offset}
+            return make(Kind.DELTA_RULE, op.x, op.betas, op.rates, None, third=place(op.alphas), **sizes)
+        case ops.Route():
+            return make(Kind.ROUTE, op.scores)
+        case ops.Dispatch():
+            return by_choice(make(Kind.DISPATCH, op.x, op.choices, experts=op.experts), op.plan, op.out)
+        case ops.ExpertProduct():
+            weight = op.weight
+            made = make(Kind.EXPERT_PRODUCT, op.x, op.gate, weight, type=weight.type.gguf_id, x_width=weight.columns)
+            made.experts, made.expert_rows, made.terms = op.experts, weight.rows // op.experts, not weight.type.is_float
+            made.weight.offset += op.first_row * weight.type.row_bytes(weight.columns)
+            return by_choice(made, op.plan, op.out)
+        case ops.Mix():
+            return make(Kind.MIX, op.x, op.choices, third=place(op.plan), experts_used=op.plan.width)
         case _:
             assert_never(op)

@@ -1,36 +1,64 @@
 """Grouped-query attention over paged keys and values."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Self
 
-from engine.models.layers import Linear, head_dim_of
+from engine.models.layers import Linear, RMSNorm, head_dim_of
 from engine.models.parts import Parts
 from engine.programs.builder import Builder
 from engine.programs.operands import MAX_HEAD_DIM, PagedKV, Rows
 
 
+class Heads(Enum):
+    """What is done to query and key heads. From HALVES on, each kind adds to the one before."""
+
+    PAIRS = auto()  # Rope turns neighbouring values together.
+    HALVES = auto()  # It turns a value of the first half with one of the second.
+    NORMED = auto()  # Each head is normed first.
+    GATED = auto()  # Each query head is followed by a gate for its answer.
+
+
 @dataclass(frozen=True)
 class Attention:
+    kind: Heads
     query: Linear
     key: Linear
     value: Linear
     output: Linear
+    query_norm: RMSNorm | None
+    key_norm: RMSNorm | None
     kv: PagedKV
 
     @classmethod
-    def take(cls, parts: Parts, block: str, width: int) -> Self:
+    def take(cls, parts: Parts, block: str, width: int, kind: Heads) -> Self:
         heads, head_dim = parts.size("attention.head_count"), head_dim_of(parts)
         kv_heads = parts.size("attention.head_count_kv", heads)
         parts.require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads evenly")
         parts.require(head_dim <= MAX_HEAD_DIM, f"heads of {head_dim} values are over the limit of {MAX_HEAD_DIM}")
 
-        rows_of = {"attn_q": heads * head_dim, "attn_k": kv_heads * head_dim, "attn_v": kv_heads * head_dim}
+        query_rows = heads * head_dim * (2 if kind is Heads.GATED else 1)
+        rows_of = {"attn_q": query_rows, "attn_k": kv_heads * head_dim, "attn_v": kv_heads * head_dim}
         query, key, value = Linear.take_siblings(parts, block, "attn_qkv", rows_of, width)
         output = Linear.take(parts, f"{block}.attn_output", width, heads * head_dim)
-        return cls(query, key, value, output, parts.paged_kv(kv_heads, head_dim))
+        query_norm, key_norm = (
+            RMSNorm.take(parts, f"{block}.{name}", head_dim) if kind in (Heads.NORMED, Heads.GATED) else None
+            for name in ("attn_q_norm", "attn_k_norm")
+        )
+        return cls(kind, query, key, value, output, query_norm, key_norm, parts.paged_kv(kv_heads, head_dim))
 
     def __call__(self, step: Builder, x: Rows, angles: Rows, add_to: Rows) -> None:
-        queries, keys, values = self.query(step, x), self.key(step, x), self.value(step, x)
-        step.rotate(queries, angles, self.kv.head_dim)
-        step.rotate(keys, angles, self.kv.head_dim)
-        self.output(step, step.attend(queries, keys, values, self.kv, scale=self.kv.head_dim**-0.5), add_to)
+        projected, keys, values = self.query(step, x), self.key(step, x), self.value(step, x)
+        queries = self._positioned(step, projected, self.query_norm, angles, self.output.weight.columns)
+        keys = self._positioned(step, keys, self.key_norm, angles, keys.width)
+        mixed = step.attend(queries, keys, values, self.kv, scale=self.kv.head_dim**-0.5)
+        if self.kind is Heads.GATED:
+            mixed = step.gate_heads(mixed, projected, self.kv.head_dim)
+        self.output(step, mixed, add_to)
+
+    def _positioned(self, step: Builder, x: Rows, norm: RMSNorm | None, angles: Rows, width: int) -> Rows:
+        if self.kind is Heads.PAIRS:
+            step.rotate(x, angles, self.kv.head_dim)
+            return x
+        weight, epsilon = (norm.weight, norm.epsilon) if norm else (None, 0.0)
+        return step.turn_heads(x, weight, epsilon, angles, self.kv.head_dim, width)

@@ -58,16 +58,17 @@ class GatedMLP:
     down: Linear
 
     @classmethod
-    def take(cls, parts: Parts, block: str, width: int) -> Self:
-        hidden_width = parts.size("feed_forward_length")
+    def take(cls, parts: Parts, block: str, width: int, key: str = "feed_forward_length", suffix: str = "") -> Self:
+        hidden_width = parts.size(key)
         return cls(
-            Linear.take(parts, f"{block}.ffn_gate", hidden_width, width),
-            Linear.take(parts, f"{block}.ffn_up", hidden_width, width),
-            Linear.take(parts, f"{block}.ffn_down", width, hidden_width),
+            Linear.take(parts, f"{block}.ffn_gate{suffix}", hidden_width, width),
+            Linear.take(parts, f"{block}.ffn_up{suffix}", hidden_width, width),
+            Linear.take(parts, f"{block}.ffn_down{suffix}", width, hidden_width),
         )
 
-    def __call__(self, step: Builder, x: Rows, add_to: Rows) -> None:
-        self.down(step, step.gate(self.gate(step, x), self.up(step, x)), add_to)
+    def __call__(self, step: Builder, x: Rows, add_to: Rows, share: Rows | None = None) -> None:
+        """With a `share`, each row's answer is scaled by its sigmoid."""
+        self.down(step, step.gate(self.gate(step, x), self.up(step, x), share), add_to)
 
 
 class Mixer(Protocol):

@@ -1,6 +1,6 @@
 """Llama, and the models that share its shape: Mistral, SmolLM, TinyLlama."""
 
-from engine.models.attention import Attention
+from engine.models.attention import Attention, Heads
 from engine.models.layers import Decoder, GatedMLP, Layer, RMSNorm
 from engine.models.parts import Parts
 
@@ -12,7 +12,7 @@ def llama(parts: Parts) -> Decoder:
         block = f"blk.{index}"
         return Layer(
             RMSNorm.take(parts, f"{block}.attn_norm", width),
-            Attention.take(parts, block, width),
+            Attention.take(parts, block, width, Heads.PAIRS),
             RMSNorm.take(parts, f"{block}.ffn_norm", width),
             GatedMLP.take(parts, block, width),
         )

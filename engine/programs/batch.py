@@ -25,6 +25,7 @@ class Run(NamedTuple):
     first_row: int
     rows: int
     is_tree: bool
+    last_position: int  # The highest.
     recurrent: Lease | None  # Kernels are given its address.
 
 
@@ -50,7 +51,7 @@ class Adjustment(NamedTuple):
 
 
 ROW = np.dtype([(name, "i4") for name in Row._fields])
-RUN = np.dtype(list(zip(Run._fields, ["i4", "i4", "i4", "u8"], strict=True)), align=True)
+RUN = np.dtype(list(zip(Run._fields, ["i4", "i4", "i4", "i4", "u8"], strict=True)), align=True)
 DRAW = np.dtype(list(zip(Draw._fields, ["u8", "i4", "f4", "i4", "f4", "f4", "i4", "i4"], strict=True)), align=True)
 ADJUSTMENT = np.dtype(list(zip(Adjustment._fields, ["i4", "f4", "f4"], strict=True)))
 
@@ -83,10 +84,11 @@ class Batch:
             else:
                 position, parent_row = self.rows[first_row + parent].position + 1, first_row + parent
             self.rows.append(Row(token, position, stored + index, parent_row, first_page))
-        is_tree = any(row.slot != row.position for row in self.rows[first_row:])
+        rows = self.rows[first_row:]
+        is_tree = any(row.slot != row.position for row in rows)
         assert not (is_tree and recurrent), "recurrent state follows one line of rows, and cannot branch"
-        if tokens:
-            self.runs.append(Run(first_row, len(tokens), is_tree, recurrent))
+        if rows:
+            self.runs.append(Run(first_row, len(rows), is_tree, max(row.position for row in rows), recurrent))
 
     def packed_runs(self) -> NDArray[np.void]:
         return np.array([(*run[:-1], run.recurrent.buffer.address if run.recurrent else 0) for run in self.runs], RUN)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from engine.programs import ops
-from engine.programs.operands import Extent, Format, Matrix, PagedKV, Rows, Vector
+from engine.programs.operands import Extent, Format, Matrix, PagedKV, Recurrent, Rows, Stack, Vector
 
 
 class Builder:
@@ -20,24 +20,67 @@ class Builder:
     def norm(self, x: Rows, weight: Vector, epsilon: float) -> Rows:
         return self._record(ops.Norm(x, weight, epsilon, replace(x)))
 
+    def input_for(self, weight: Matrix, x: Rows, terms: int = 1) -> Rows:
+        """x, quantised if the weight is. That comes straight after x is written, so that a backend can fuse the two."""
+        if weight.type.is_float:
+            return x
+        if x not in self._quantised or self._quantised[x].terms != terms:
+            self._quantised[x] = replace(x, format=Format.BLOCKS, terms=terms)
+            written = next((count for count in range(len(self.ops), 0, -1) if self.ops[count - 1].out is x), 0)
+            self.ops.insert(written, ops.Quantise(x, self._quantised[x]))
+        return self._quantised[x]
+
     def product(
         self, weight: Matrix, x: Rows, bias: Vector | None = None, add_to: Rows | None = None, terms: int = 1
     ) -> Rows:
-        if not weight.type.is_float:
-            if x not in self._quantised or self._quantised[x].terms != terms:
-                self._quantised[x] = self._record(ops.Quantise(x, replace(x, format=Format.BLOCKS, terms=terms)))
-            x = self._quantised[x]
+        x = self.input_for(weight, x, terms)
         return self._record(ops.Product(weight, x, bias, add_to is not None, add_to or Rows(x.extent, weight.rows)))
 
     def rotate(self, x: Rows, angles: Rows, head_dim: int) -> None:
         self._record(ops.Rotate(angles, head_dim, x))
 
+    def turn_heads(
+        self, x: Rows, weight: Vector | None, epsilon: float, angles: Rows, head_dim: int, width: int
+    ) -> Rows:
+        out = x if width == x.width else replace(x, width=width)
+        return self._record(ops.TurnHeads(x, weight, epsilon, angles, head_dim, out))
+
     def attend(self, queries: Rows, keys: Rows, values: Rows, kv: PagedKV, scale: float) -> Rows:
         self.ops.append(ops.Store(keys, values, kv))
         return self._record(ops.Attend(queries, kv, scale, replace(queries)))
 
-    def gate(self, gate: Rows, up: Rows) -> Rows:
-        return self._record(ops.Gate(up, gate))
+    def gate(self, gate: Rows, up: Rows, share: Rows | None = None) -> Rows:
+        return self._record(ops.Gate(up, gate, share))
+
+    def gate_heads(self, x: Rows, gates: Rows, head_dim: int) -> Rows:
+        return self._record(ops.GateHeads(gates, head_dim, x))
+
+    def gated_norm(self, x: Rows, gates: Rows, weight: Vector, epsilon: float) -> Rows:
+        return self._record(ops.GatedNorm(gates, weight, epsilon, x))
+
+    def convolve(self, x: Rows, taps: Matrix, history: Recurrent) -> Rows:
+        return self._record(ops.Convolve(x, taps, history, replace(x)))
+
+    def delta_rule(self, x: Rows, betas: Rows, alphas: Rows, rates: Vector, head_dim: int, memory: Recurrent) -> Rows:
+        out = replace(x, width=rates.length * head_dim)
+        return self._record(ops.DeltaRule(x, betas, alphas, rates, head_dim, memory, out))
+
+    def route(self, scores: Rows, used: int) -> Rows:
+        return self._record(ops.Route(scores, Rows(scores.extent, used, Format.CHOICES)))
+
+    def dispatch(self, x: Rows, choices: Rows, experts: int) -> tuple[Rows, Rows]:
+        """The rows, and the plan of their order."""
+        plan = replace(choices, format=Format.PLAN)
+        return self._record(ops.Dispatch(x, choices, experts, plan, replace(x, width=choices.width * x.width))), plan
+
+    def expert_product(
+        self, stack: Stack, x: Rows, plan: Rows, gate: Rows | None = None, *, quantise: bool = False
+    ) -> Rows:
+        out = Rows(x.extent, plan.width * stack.rows, Format.BLOCKS if quantise else Format.F32)
+        return self._record(ops.ExpertProduct(stack.matrix, stack.count, stack.first_row, x, gate, plan, out))
+
+    def mix(self, x: Rows, choices: Rows, plan: Rows, add_to: Rows) -> None:
+        self._record(ops.Mix(x, choices, plan, add_to))
 
     def select_outputs(self, x: Rows) -> Rows:
         return self._record(ops.Select(x, replace(x, extent=Extent.OUTPUTS)))

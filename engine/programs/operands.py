@@ -17,6 +17,8 @@ ALIGNMENT_BYTES = 256  # Suits every vector load, on the CPU and on CUDA.
 PANEL_ROWS = 32  # A matrix is padded to whole panels, whose rows a backend may interleave.
 PAGE_TOKENS = 64
 MAX_HEAD_DIM = 256
+MAX_DELTA_DIM, MAX_TAPS = 128, 4
+MAX_EXPERTS, MAX_EXPERTS_USED = 1024, 32
 BLOCK_VALUES = 32  # Activations are quantised in blocks of this many values.
 
 ACTIVATION_BLOCK = np.dtype(
@@ -74,6 +76,16 @@ class Vector:
 Weight = Matrix | Vector
 
 
+@dataclass(frozen=True)
+class Stack:
+    """A matrix for each of `count` experts. Each has an equal share of `matrix`, and these rows of its share."""
+
+    matrix: Matrix
+    count: int
+    rows: int
+    first_row: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class PagedKV:
     """One layer's keys and values, in f16, at the same offset in every page of a sequence."""
@@ -113,6 +125,8 @@ class Format(Enum):
     F32 = np.dtype("f4")
     I32 = np.dtype("i4")
     BLOCKS = ACTIVATION_BLOCK
+    CHOICES = np.dtype([("expert", "i4"), ("weight", "f4")])
+    PLAN = np.dtype([(name, "i4") for name in ("place", "expert", "first", "count")])  # Its use is a backend's own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,4 +142,4 @@ class Rows:
     def row_bytes(self) -> int:
         if self.format is Format.BLOCKS:
             return self.terms * self.width // BLOCK_VALUES * ACTIVATION_BLOCK.itemsize
-        return 4 * self.width
+        return self.width * int(self.format.value.itemsize)

@@ -5,7 +5,7 @@ No row's result depends on which other rows share the step: see the numerics con
 
 from dataclasses import dataclass
 
-from engine.programs.operands import Matrix, PagedKV, Rows, Vector
+from engine.programs.operands import Matrix, PagedKV, Recurrent, Rows, Vector
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,11 @@ class Attend:
 
 @dataclass(frozen=True)
 class Gate:
-    """out = silu(out) · up, in place"""
+    """out = silu(out) · up · sigmoid(share), in place. `share` is one value for each row."""
 
     up: Rows
     out: Rows
+    share: Rows | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,122 @@ class Sample:
     out: Rows
 
 
-Op = Embed | Angles | Norm | Quantise | Product | Rotate | Store | Attend | Gate | Select | Sample
+@dataclass(frozen=True)
+class TurnHeads:
+    """out = the start of each head of x, normed if there is a weight, with pairs (i, i + half the angles) turned.
+
+    x is `out` itself, unless its heads are longer.
+    """
+
+    x: Rows
+    weight: Vector | None
+    epsilon: float
+    angles: Rows
+    head_dim: int
+    out: Rows
+
+
+@dataclass(frozen=True)
+class GateHeads:
+    """Multiply each head of `out`, in place, by the sigmoid of the second half of that head of x."""
+
+    x: Rows
+    head_dim: int
+    out: Rows
+
+
+@dataclass(frozen=True)
+class GatedNorm:
+    """out = Norm(out) · silu(gates), in place, for each head on its own. A head is as long as the weight."""
+
+    gates: Rows
+    weight: Vector
+    epsilon: float
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Convolve:
+    """out = silu(Σ taps[:, j] · x of an earlier row), the last tap meeting the row itself. Advances `history`."""
+
+    x: Rows
+    taps: Matrix
+    history: Recurrent
+    out: Rows
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Each head's memory M, for each row of a sequence in turn:
+
+        M ← exp(rate · softplus(alpha)) M,   M ← M + sigmoid(beta) k (v - Mᵀk)ᵀ,   out = Mᵀq / sqrt(head_dim)
+
+    x holds the heads of q, then k, then v. Head j takes q and k from their head j % key_heads, at length 1.
+    """
+
+    x: Rows
+    betas: Rows
+    alphas: Rows
+    rates: Vector
+    head_dim: int
+    memory: Recurrent
+    out: Rows
+
+    @property
+    def key_heads(self) -> int:
+        return (self.x.width - self.out.width) // (2 * self.head_dim)
+
+
+@dataclass(frozen=True)
+class Route:
+    """out = the experts with the highest scores, best first and the lower of equals, weighted by their softmax"""
+
+    scores: Rows
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """out = a copy of x's row for each of its choices, in an order that is the backend's own. Writes it in `plan`.
+
+    Only ExpertProduct and Mix can read what is in that order, so from here to Mix is for one device.
+    """
+
+    x: Rows
+    choices: Rows
+    experts: int
+    plan: Rows
+    out: Rows
+
+
+@dataclass(frozen=True)
+class ExpertProduct:
+    """out = silu(gate) · W x for each choice, quantised if `out` is. W is the chosen expert's matrix: see Stack."""
+
+    weight: Matrix
+    experts: int
+    first_row: int
+    x: Rows
+    gate: Rows | None
+    plan: Rows
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Mix:
+    """out += each choice's weight · its row of x, the best first"""
+
+    x: Rows
+    choices: Rows
+    plan: Rows
+    out: Rows
+
+
+Op = (
+    (Embed | Angles | Norm | Quantise | Product | Rotate | Store | Attend | Gate | Select | Sample)
+    | (TurnHeads | GateHeads | GatedNorm | Convolve | DeltaRule)
+    | (Route | Dispatch | ExpertProduct | Mix)
+)
 
 
 def scratch_of(op: Op) -> list[Rows]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from engine.programs.operands import ALIGNMENT_BYTES, Extent, Rows
-from engine.programs.ops import Op, Quantise, scratch_of
+from engine.programs.ops import GatedNorm, Op, Quantise, scratch_of
 from engine.units import round_up
 
 
@@ -47,9 +47,7 @@ def lay_out(ops: Sequence[Op], shape: Shape) -> Program:
 
     Nothing is placed after the last operation, so that one's operands can be read once the step has run.
     """
-    # A backend may fuse a quantisation into the operation before it, whose inputs must then outlive both.
-    fused = {index - 1 for index, op in enumerate(ops) if isinstance(op, Quantise)}
-    last_use = {scratch: index + (index in fused) for index, op in enumerate(ops) for scratch in scratch_of(op)}
+    last_use = {scratch: _fusion_end(ops, index) for index, op in enumerate(ops) for scratch in scratch_of(op)}
     offsets: dict[Rows, int] = {}
     live: dict[Rows, tuple[int, int]] = {}
     scratch_bytes = 0
@@ -62,6 +60,13 @@ def lay_out(ops: Sequence[Op], shape: Shape) -> Program:
                 scratch_bytes = max(scratch_bytes, start + nbytes)
         live = {scratch: span for scratch, span in live.items() if last_use[scratch] > index}
     return Program(shape, ops, offsets, scratch_bytes)
+
+
+def _fusion_end(ops: Sequence[Op], index: int) -> int:
+    """A backend may fuse these into the operation before them, whose inputs must then outlive them all."""
+    while index + 1 < len(ops) and isinstance(ops[index + 1], Quantise | GatedNorm):
+        index += 1
+    return index
 
 
 def _first_gap(taken: Sequence[tuple[int, int]], nbytes: int) -> int:

@@ -35,10 +35,13 @@ INSTRUCTIONS = {
 
 def intended(kernel, target):
     copy = "16-byte async copy" if target >= 80 else "16-byte load"
+    is_quantised = not re.search(r"<B?F\d+,", kernel)
     return {
         "product_dp4a": {"dp4a", "16-byte load"},
         "product_mma": {"int8 mma", "16-byte load", copy},
         "product_tiled": {"int8 mma", "16-byte load", copy},
+        "expert_product": {"int8 mma", "16-byte load"} if is_quantised else set(),
+        "delta_rule": {"16-byte load"},
         "attend": {"f16 mma", "ldmatrix", copy},
     }.get(kernel.partition("<")[0], set())
 

@@ -1,17 +1,26 @@
 """A short run of every kernel, for compute-sanitizer to watch. Launches are eager, so a report names its own kernel."""
 
 import sys
+import tempfile
+from pathlib import Path
 
 from engine.backends.cuda.launches import launches_of
-from engine.backends.cuda.modules import COMMON, PADDED_HEAD_DIMS, attention_module, weights_module
+from engine.backends.cuda.modules import (
+    PADDED_HEAD_DIMS,
+    SHARED_MODULES,
+    attention_module,
+    experts_module,
+    weights_module,
+)
 from engine.files.blocks import BLOCK_TYPES, Q4_K
 from engine.programs.batch import Adjustment
 from engine.programs.builder import Builder
-from engine.programs.operands import Extent, Rows
+from engine.programs.operands import Extent, Rows, Stack
 from tests.gpu_check import REHEARSING
 from tests.gpu_check.models import llama
 from tests.gpu_check.rig import Rig
 from tests.support.devices import cuda_device
+from tests.support.qwen import write_qwen
 from tests.support.workbench import Weights, chain, run_on
 
 TYPES = [Q4_K] if REHEARSING else BLOCK_TYPES
@@ -26,6 +35,26 @@ def run_products(device, block_type):
     step.product(matrix, x)
     for rows in PRODUCT_ROWS:
         run_on(device, weights, step.ops, {x: weights.normal(rows, x.width)}, chain([44] * rows))
+
+
+def run_experts(device, block_type):
+    weights, step, (x, scores, out) = Weights(), Builder(), (Rows(Extent.ROWS, width) for width in (512, 3, 32))
+    stack, choices = Stack(weights.matrix(block_type, 3 * 32, x.width), 3, 32), step.route(scores, 2)
+    sorted_x, plan = step.dispatch(step.input_for(stack.matrix, x), choices, stack.count)
+    step.mix(step.expert_product(stack, sorted_x, plan), choices, plan, out)
+    for rows in (1, 29):
+        inputs = {each: weights.normal(rows, each.width) for each in (x, scores, out)}
+        run_on(device, weights, step.ops, inputs, chain([0] * rows))
+
+
+def run_hybrid(device):
+    """With experts. Many rows, a few, and then two streams."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_qwen(Path(folder, "hybrid.gguf"), "qwen35moe", weight_type="Q4_K", layers=2, value_heads=2)
+        with Rig(path, device) as rig:
+            rig.step(("one", range(19)), ("other", range(2)))
+            rig.step(("other", range(5)))
+            rig.step(("one", [1]), ("other", [2]))
 
 
 def run_model(device, head_dim):
@@ -52,9 +81,12 @@ def main():
     device.run = run_and_note
     for block_type in TYPES:
         run_products(device, block_type)
+        run_experts(device, block_type)
     for head_dim in HEAD_DIMS:
         run_model(device, head_dim)
-    modules = [COMMON, *map(weights_module, TYPES), *map(attention_module, HEAD_DIMS)]
+    run_hybrid(device)
+    by_type = [module(block_type) for module in (weights_module, experts_module) for block_type in TYPES]
+    modules = [*SHARED_MODULES, *map(attention_module, HEAD_DIMS), *by_type]
     if missed := [kernel for module in modules for kernel in module.kernels if (module, kernel) not in launched]:
         return f"the workload never launches {', '.join(missed)}"
     print(f"{len(launched)} kernels launched")

@@ -78,6 +78,10 @@ class Bench:
         leases = [self._lease([(kv.offset, kv.nbytes)]) for _ in range(ceil_div(tokens, PAGE_TOKENS))]
         return [Page(Slab(lease, []), 0) for lease in leases]
 
+    def recurrent(self, state):
+        """A sequence's lease, which also begins as not-a-number."""
+        return self._lease([(state.offset, state.nbytes)])
+
     def run(self, ops, inputs, batch):
         """Run `ops` on f32 `inputs`, and return what the last one wrote."""
         counts = {Extent.ROWS: len(batch.rows), Extent.OUTPUTS: len(batch.draws)}

@@ -1,7 +1,6 @@
 """All that changes from one replay of a graph to the next, packed as the Step of kernels/step.cuh."""
 
 import struct
-from itertools import groupby
 
 import numpy as np
 
@@ -25,11 +24,10 @@ class Inputs:
         What does not fit the lease (millions of penalised tokens, say) is read by the kernels from pinned memory.
         """
         assert bindings.inputs is not None
-        runs = _runs(batch)
         leases = np.array([buffer.address for buffer in (bindings.scratch, *bindings.weights)], np.uint64)
         sections = (
             np.array(batch.rows, ROW),
-            np.array(runs, np.int32),
+            batch.packed_runs(),
             np.array(batch.draws, DRAW),
             np.array([page.address for page in batch.pages], np.uint64),
             np.array(batch.adjustments, ADJUSTMENT),
@@ -47,18 +45,7 @@ class Inputs:
 
         on_card, on_host = bindings.inputs.address, self._pinned.address
         addresses = [(on_card if end <= copied_bytes else on_host) + start for start, end in spans]
-        STEP.pack_into(packed, 0, *addresses, len(batch.rows), len(runs), len(batch.draws), 0)
+        STEP.pack_into(packed, 0, *addresses, len(batch.rows), len(batch.runs), len(batch.draws), 0)
         self._pinned.bytes[: len(packed)] = np.frombuffer(packed, np.uint8)
         self._card.copy(on_card, on_host, copied_bytes)
         return on_card
-
-
-def _runs(batch: Batch) -> list[tuple[int, int, bool, int]]:
-    """For each sequence: its first row, how many it has, whether they branch, and their highest position."""
-    runs, first_row = [], 0
-    for _, group in groupby(batch.rows, key=lambda row: row.first_page):
-        rows = list(group)
-        is_tree = any(row.slot != row.position for row in rows)
-        runs.append((first_row, len(rows), is_tree, max(row.position for row in rows)))
-        first_row += len(rows)
-    return runs

@@ -9,17 +9,30 @@ from typing import NamedTuple, assert_never
 
 from engine.backends import records
 from engine.backends.cuda.footprint import SPLITS, splits_context
-from engine.backends.cuda.modules import COMMON, Module, attention_module, padded_head_dim, weights_module
+from engine.backends.cuda.modules import (
+    COMMON,
+    DELTA_NET,
+    HEADS,
+    ROUTING,
+    Module,
+    attention_module,
+    experts_module,
+    padded_head_dim,
+    weights_module,
+)
 from engine.programs import ops
-from engine.programs.operands import PANEL_ROWS, Rows
+from engine.programs.operands import BLOCK_VALUES, MAX_DELTA_DIM, PANEL_ROWS, Rows
 from engine.programs.program import Program
 from engine.units import ceil_div
 
-THREADS = 256
+WARP, THREADS = 32, 256
 NORM_THREADS, SAMPLE_THREADS = 512, 1024
 TILE_THREADS, TILE_PANELS, TILE_ROWS, TILE_QUERIES = 128, 4, 48, 64
 MOST_SIBLINGS = 3
 FEW_ROWS = 64  # Up to this many leave a card idle, unless several blocks share each.
+EXPERT_TILE_ROWS = 16
+MOST_WHOLE_HEAD_ROWS = 16  # With more, sharing a DeltaNet's head among blocks is worth a launch for its norm.
+MOST_RUNS_AT_ONCE = 8  # Enough to fill a card. Most steps have few, and even an idle block takes time.
 
 
 class Launch(NamedTuple):
@@ -65,6 +78,22 @@ class _Lowering:
                     yield self.by_value(COMMON, "select_outputs", op.out, self.record(op))
                 case ops.Sample():
                     yield Launch(COMMON, "sample", (self.rows(op.out),), SAMPLE_THREADS, (self.record(op),))
+                case ops.TurnHeads():
+                    yield self.turn_heads(op)
+                case ops.GateHeads():
+                    yield self.by_value(HEADS, "gate_heads", op.out, self.with_quantise(op))
+                case ops.Convolve():
+                    yield self.by_value(DELTA_NET, "convolve", op.out, self.record(op))
+                case ops.DeltaRule():
+                    yield self.delta_rule(op)
+                case ops.GatedNorm():
+                    yield self.by_head(DELTA_NET, "gated_norm", self.gated_norm(op))
+                case ops.Route() | ops.Dispatch():
+                    yield self.route_and_dispatch(op)
+                case ops.ExpertProduct():
+                    yield self.expert_product(op)
+                case ops.Mix():
+                    yield self.by_value(ROUTING, "mix", op.out, self.record(op))
                 case _:
                     assert_never(op)
 
@@ -76,6 +105,10 @@ class _Lowering:
 
     def by_value(self, module: Module, kernel: str, scratch: Rows, record: records.Op) -> Launch:
         return Launch(module, kernel, (self.rows(scratch), ceil_div(scratch.width, THREADS)), THREADS, (record,))
+
+    def by_head(self, module: Module, kernel: str, *fused: records.Op) -> Launch:
+        heads = sum(op.out_width // op.head_dim for op in fused if op.head_dim)
+        return Launch(module, kernel, (self.program.shape.rows, ceil_div(heads * WARP, THREADS)), THREADS, fused)
 
     def with_quantise(self, op: ops.Op) -> records.Op:
         """The record of `op`, which takes over the next operation if that quantises its result."""
@@ -143,3 +176,46 @@ class _Lowering:
         yield Launch(module, f"attend<{padded_dim}>", (blocks, op.kv.heads), TILE_THREADS, (record,))
         if split:
             yield self.by_value(module, "merge_splits", op.out, record)
+
+    def turn_heads(self, op: ops.TurnHeads) -> Launch:
+        second = records.absent()
+        match self.pending[0] if self.pending else None:
+            case ops.TurnHeads() as other if other.out is other.x and other.x not in (op.x, op.out):
+                second = self.record(self.pending.popleft())
+        return self.by_head(HEADS, "turn_heads", self.record(op), second)
+
+    def gated_norm(self, op: ops.GatedNorm) -> records.Op:
+        return self.record(op) if op.weight.length % BLOCK_VALUES else self.with_quantise(op)
+
+    def delta_rule(self, op: ops.DeltaRule) -> Launch:
+        rows, norm = self.rows(op.out), records.absent()
+        values = MAX_DELTA_DIM if rows <= MOST_WHOLE_HEAD_ROWS else 32
+        match self.pending[0] if self.pending and values == MAX_DELTA_DIM else None:
+            case ops.GatedNorm() as after if after.out is op.out and after.weight.length == op.head_dim:
+                self.pending.popleft()
+                norm = self.gated_norm(after)
+        grid = (ceil_div(op.head_dim, values), op.rates.length, min(rows, MOST_RUNS_AT_ONCE))
+        return Launch(DELTA_NET, f"delta_rule<{values}>", grid, 4 * values, (self.record(op), norm))
+
+    def route_and_dispatch(self, op: ops.Route | ops.Dispatch) -> Launch:
+        rows = self.rows(op.out)
+        if isinstance(op, ops.Dispatch):
+            fused = (records.absent(), self.record(op))
+        elif rows == 1 and self.pending and isinstance(self.pending[0], ops.Dispatch):
+            fused = (self.record(op), self.record(self.pending.popleft()))
+        else:
+            fused = (self.record(op), records.absent())
+        return Launch(ROUTING, "route_and_dispatch", (rows,), THREADS, fused)
+
+    def expert_product(self, op: ops.ExpertProduct) -> Launch:
+        block_type, record = op.weight.type, self.record(op)
+        tile_rows, choices = min(self.rows(op.x), EXPERT_TILE_ROWS), self.rows(op.x) * op.plan.width
+        octets = 1 if block_type.is_float else ceil_div(tile_rows, 8)
+        stretches = next((count for count in (8, 4, 2) if op.weight.columns >= 256 * count), 1)
+        grid = (
+            ceil_div(tile_rows, 8 * octets),
+            ceil_div(record.out_width // PANEL_ROWS * stretches * WARP, THREADS),
+            min(choices, choices // EXPERT_TILE_ROWS + op.experts),
+        )
+        kernel = f"expert_product<{block_type.name}, {octets}>"
+        return Launch(experts_module(block_type), kernel, grid, THREADS, (record,))

@@ -1,7 +1,7 @@
 """The kernels, grouped into modules, so that a model compiles only what it uses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 
@@ -34,6 +34,12 @@ COMMON = Module(
     ("rowwise.cu", "sample.cu"),
     dict.fromkeys(("rms_norm", "gate", "quantise", "select_outputs", "angles", "rotate_and_store", "sample"), 0),
 )
+HEADS = Module("heads", ("heads.cu",), dict.fromkeys(("turn_heads", "gate_heads"), 0))
+DELTA_NET = Module(
+    "delta_net", ("delta_net.cu",), dict.fromkeys(("convolve", "delta_rule<32>", "delta_rule<128>", "gated_norm"), 0)
+)
+ROUTING = Module("routing", ("plan.cuh", "routing.cu"), dict.fromkeys(("route_and_dispatch", "mix"), 0))
+SHARED_MODULES = (COMMON, HEADS, DELTA_NET, ROUTING)  # The same for every weight type and size of head.
 
 
 @cache
@@ -45,6 +51,15 @@ def weights_module(block_type: BlockType) -> Module:
         variants += ["product_mma<{}, 1>", "product_mma<{}, 2>", "product_mma<{}, 4>"]
     kernels = {variant.format(block_type.name): 0 for variant in ("embed<{}>", *variants)}
     return Module(block_type.name, ("decoders.cuh", "embed.cu", "products.cu"), kernels)
+
+
+@cache
+def experts_module(block_type: BlockType) -> Module:
+    dense, octets = weights_module(block_type), (1,) if block_type.is_float else (1, 2)
+    kernels = {f"expert_product<{block_type.name}, {count}>": 0 for count in octets}
+    return replace(
+        dense, name=f"{dense.name}_experts", files=(*dense.files, "plan.cuh", "expert_products.cu"), kernels=kernels
+    )
 
 
 def most_shared_bytes(compute_capability: int) -> int:
@@ -65,4 +80,5 @@ def attention_module(padded_dim: int) -> Module:
 
 
 def all_modules() -> list[Module]:
-    return [COMMON, *map(attention_module, PADDED_HEAD_DIMS), *map(weights_module, BLOCK_TYPES)]
+    by_type = [module(block_type) for module in (weights_module, experts_module) for block_type in BLOCK_TYPES]
+    return [*SHARED_MODULES, *map(attention_module, PADDED_HEAD_DIMS), *by_type]

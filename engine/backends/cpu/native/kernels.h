@@ -1,6 +1,9 @@
 // Every kernel, compiled for the instruction set of the file that includes this.
 #include "attention.h"
+#include "delta_net.h"
 #include "embed.h"
+#include "experts.h"
+#include "heads.h"
 #include "product.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -17,4 +20,13 @@ const Kernel KERNELS[KINDS] = {
     [GATE] = {row_run_items, gate},
     [SELECT] = {live_rows, select_output},
     [SAMPLE] = {live_rows, sample},
+    [TURN_HEADS] = {row_run_items, turn_heads},
+    [GATE_HEADS] = {row_run_items, gate_heads},
+    [GATED_NORM] = {row_run_items, gated_norm},
+    [CONVOLVE] = {convolve_items, convolve},
+    [DELTA_RULE] = {delta_rule_items, delta_rule},
+    [ROUTE] = {row_run_items, route},
+    [DISPATCH] = {row_run_items, dispatch},
+    [EXPERT_PRODUCT] = {expert_product_items, expert_product},
+    [MIX] = {row_run_items, mix},
 };

@@ -1,4 +1,4 @@
-// A program as the kernels see it. records.py and abi.py mirror these records, and engine/programs/ says what they mean.
+// A program as the kernels see it. records.py and abi.py mirror these records, and engine/programs/ explains them.
 #pragma once
 
 #include <stdbool.h>
@@ -9,9 +9,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-enum { PANEL_ROWS = 32, PAGE_TOKENS = 64, MAX_HEAD_DIM = 256, BLOCK_VALUES = 32 };
+enum { PANEL_ROWS = 32, PAGE_TOKENS = 64, MAX_HEAD_DIM = 256, BLOCK_VALUES = 32, MAX_TAPS = 4, MAX_EXPERTS = 1024 };
 
-typedef enum { EMBED, ANGLES, NORM, QUANTISE, PRODUCT, ROTATE, STORE, ATTEND, GATE, SELECT, SAMPLE, KINDS } Kind;
+typedef enum {
+    EMBED, ANGLES, NORM, QUANTISE, PRODUCT, ROTATE, STORE, ATTEND, GATE, SELECT, SAMPLE,
+    TURN_HEADS, GATE_HEADS, GATED_NORM, CONVOLVE, DELTA_RULE, ROUTE, DISPATCH, EXPERT_PRODUCT, MIX,
+    KINDS
+} Kind;
 
 typedef struct {
     int64_t lease;  // An index into the step's addresses, or -1 for an operand that is absent.
@@ -29,7 +33,11 @@ typedef struct {
     int32_t kv_heads, head_dim, unused;
     float scalar;
     int64_t kv_offset;
-    Operand x, other, weight, out, blocks;
+    int64_t recurrent_offset;
+    int32_t turning;  // How many values of a head rope turns.
+    int32_t taps, experts, experts_used;
+    int32_t expert_rows;  // From one expert's matrix to the next.
+    Operand x, other, third, weight, out, blocks;
 } Op;
 
 typedef struct {
@@ -38,7 +46,7 @@ typedef struct {
 
 // The rows of one sequence.
 typedef struct {
-    int32_t first_row, rows, is_tree;
+    int32_t first_row, rows, is_tree, last_position;
     uint8_t *recurrent;
 } Run;
 
@@ -72,6 +80,22 @@ typedef struct {
     float scale, scaled_sum;
     int32_t half_sums[2];
 } ActivationBlock;
+
+typedef struct {
+    int32_t expert;
+    float weight;
+} Choice;
+
+// Sorted rows that go to one expert together.
+typedef struct {
+    int32_t expert, first, count;
+} ExpertTile;
+
+// Two tables side by side: where each choice's row is once sorted, and the tiles. Those left over have a count of 0.
+typedef struct {
+    int32_t place;
+    ExpertTile tile;
+} Plan;
 
 // An operation is cut into items that write disjoint memory. How it is cut never changes a result.
 typedef struct {

@@ -17,22 +17,30 @@ static int row_run_items(const Op *op, const Step *step) {
     for (int row = item * run_rows(op, step), end = least(row + run_rows(op, step), live_rows(op, step)); row < end; \
          row++)
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
+
+INLINE float inner_product(const float *a, const float *b, int width) {
+    Floats sums = {0};
+    for (int at = 0; at < width; at += LANES)
+        sums = fused(load_some(a + at, width - at, 0), load_some(b + at, width - at, 0), sums);
+    return sum_of_lanes(sums);
+}
+
+// `out` may be x.
+INLINE void normalise(const float *x, const float *weight, float epsilon, int width, float *out) {
+    float factor = 1 / sqrtf(inner_product(x, x, width) / width + epsilon);
+    for (int at = 0; at < width; at += LANES) {
+        Floats scaled = load_some(x + at, width - at, 0) * factor;
+        store_some(out + at, width - at, scaled * load_some(weight + at, width - at, 0));
+    }
+}
+
 static void norm(const Op *op, const Step *step, int item) {
     int width = op->out_width;
     const float *weight = resolve(step, op->weight);
-    EACH_ROW_OF_RUN(row) {
-        const float *x = row_of(step, op->x, width, row);
-        float *out = row_of(step, op->out, width, row);
-        Floats squares = {0};
-        for (int at = 0; at < width; at += LANES) {
-            Floats values = load_some(x + at, width - at, 0);
-            squares = fused(values, values, squares);
-        }
-        float factor = 1 / sqrtf(sum_of_lanes(squares) / width + op->scalar);
-        for (int at = 0; at < width; at += LANES)
-            store_some(out + at, width - at,
-                       load_some(x + at, width - at, 0) * factor * load_some(weight + at, width - at, 0));
-    }
+    EACH_ROW_OF_RUN(row)
+        normalise(row_of(step, op->x, width, row), weight, op->scalar, width, row_of(step, op->out, width, row));
 }
 
 INLINE void quantise_block(const float *x, ActivationBlock *block) {
@@ -101,9 +109,10 @@ static void gate(const Op *op, const Step *step, int item) {
     EACH_ROW_OF_RUN(row) {
         const float *up = row_of(step, op->x, width, row);
         float *out = row_of(step, op->out, width, row);
+        Floats share = op->other.lease < 0 ? splat(1) : sigmoid(splat(*row_of(step, op->other, 1, row)));
         for (int at = 0; at < width; at += LANES) {
-            Floats x = load_some(out + at, width - at, 0);
-            store_some(out + at, width - at, x / (1 + exponential(-x)) * load_some(up + at, width - at, 0));
+            Floats open = silu(load_some(out + at, width - at, 0));
+            store_some(out + at, width - at, open * load_some(up + at, width - at, 0) * share);
         }
     }
 }

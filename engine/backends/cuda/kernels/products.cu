@@ -181,20 +181,16 @@ DEV void fetch_x(ActivationBlock (&stage)[GROUPS][ROWS], const Product& product,
     copy_commit();
 }
 
-// A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch. A warp takes
-// a chunk of groups at a time, while x for its next chunk arrives.
-template <class Type, int OCTETS>
-KERNEL_RESIDENT(STRETCH_THREADS, OCTETS <= 2 ? 2 : 1) product_mma(Op first, Op second, Op third, const Step* step) {
-    constexpr int ROWS = 8 * OCTETS, CHUNK = OCTETS <= 2 ? 4 : 2;
+template <int OCTETS, int CHUNK> union StretchMemory {
+    ActivationBlock stages[STRETCHES][2][CHUNK][8 * OCTETS];
+    float stretch_sums[STRETCHES][8 * OCTETS][PANEL_ROWS];
+};
+
+// Each warp sums its own blocks, from `start` to `end`, a chunk of groups at a time while x for the next chunk arrives.
+template <class Type, int OCTETS, int CHUNK>
+DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& product, int stretch, int start, int end) {
     constexpr int ROUND = Type::GROUPS > 2 * CHUNK ? Type::GROUPS : 2 * CHUNK;  // Whole blocks, and both stages.
-    __shared__ union {
-        ActivationBlock stages[STRETCHES][2][CHUNK][ROWS];
-        float stretch_sums[STRETCHES][ROWS][PANEL_ROWS];
-    } shared;
-    Product product = product_of<Type>(first, second, third, step);
-    int first_x = blockIdx.x * ROWS, g = lane_id() / 4, t = lane_id() % 4, stretch = uniform_warp_id();
-    if (first_x >= product.x_rows) return;
-    int start = product.stretch_start(stretch), end = product.stretch_start(stretch + 1);
+    int g = lane_id() / 4, t = lane_id() % 4;
     auto& stages = shared.stages[stretch];
 
     float sums[OCTETS][4][2] = {};
@@ -221,6 +217,16 @@ KERNEL_RESIDENT(STRETCH_THREADS, OCTETS <= 2 ? 2 : 1) product_mma(Op first, Op s
     __syncthreads();
     UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int at = 0; at < 8; at++)
         shared.stretch_sums[stretch][8 * octet + 2 * t + at % 2][4 * g + at / 2] = sums[octet][at / 2][at % 2];
+}
+
+// A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch.
+template <class Type, int OCTETS>
+KERNEL_RESIDENT(STRETCH_THREADS, OCTETS <= 2 ? 2 : 1) product_mma(Op first, Op second, Op third, const Step* step) {
+    __shared__ StretchMemory<OCTETS, OCTETS <= 2 ? 4 : 2> shared;
+    Product product = product_of<Type>(first, second, third, step);
+    int first_x = blockIdx.x * 8 * OCTETS, stretch = uniform_warp_id();
+    if (first_x >= product.x_rows) return;
+    sum_stretch<Type>(shared, product, stretch, product.stretch_start(stretch), product.stretch_start(stretch + 1));
     store_stretches(product, shared.stretch_sums, first_x);
 }
 
@@ -277,19 +283,16 @@ template <class Type> KERNEL(TILE_THREADS) product_tiled(Op first, Op second, Op
     }
 }
 
-// Float weights. A block for each panel and ROWS rows, a warp for each stretch, and lane t for every fourth column.
+// Float weights. Each warp sums its own columns, from `start` to `end`, and lane t takes every fourth.
 // Activations stay f32, so the tensor cores are not used, and prefill is limited by the float units.
-template <class Type, int ROWS> KERNEL(STRETCH_THREADS) product_float(Op first, Op second, Op third, const Step* step) {
-    __shared__ float stretch_sums[STRETCHES][ROWS][PANEL_ROWS];
-    Product product = product_of<Type>(first, second, third, step);
+template <class Type, int ROWS>
+DEV void sum_float_stretch(float (&stretch_sums)[STRETCHES][ROWS][PANEL_ROWS], const Product& product, int start,
+                           int end) {
     int first_x = blockIdx.x * ROWS, t = lane_id() % 4;
-    if (first_x >= product.x_rows) return;
-
     float sums[ROWS][4] = {};
     const float* x = (const float*)product.x;
-    int end = product.stretch_start(warp_id() + 1);
 #pragma unroll(ROWS == 1 ? 16 : 4)
-    for (int column = product.stretch_start(warp_id()) + t; column < end; column += 4) {
+    for (int column = start + t; column < end; column += 4) {
         float weights[4];
         Type::values(product.block<Type>(column), lane_id() - t, weights);
         UNROLL for (int row = 0; row < ROWS; row++) {
@@ -301,5 +304,14 @@ template <class Type, int ROWS> KERNEL(STRETCH_THREADS) product_float(Op first, 
         UNROLL for (int r = 0; r < 4; r++) sums[row][r] = across_lanes<4>(sums[row][r], Sum());
         stretch_sums[warp_id()][row][lane_id()] = one_of(sums[row], t);
     }
+}
+
+// A block for each panel and ROWS rows, and a warp for each stretch.
+template <class Type, int ROWS> KERNEL(STRETCH_THREADS) product_float(Op first, Op second, Op third, const Step* step) {
+    __shared__ float stretch_sums[STRETCHES][ROWS][PANEL_ROWS];
+    Product product = product_of<Type>(first, second, third, step);
+    int first_x = blockIdx.x * ROWS, stretch = warp_id();
+    if (first_x >= product.x_rows) return;
+    sum_float_stretch<Type>(stretch_sums, product, product.stretch_start(stretch), product.stretch_start(stretch + 1));
     store_stretches(product, stretch_sums, first_x);
 }

@@ -5,8 +5,6 @@
 //   Checked: against the operations of the same names in the oracle.
 constexpr int NORM_THREADS = 512;
 
-DEV int column_id() { return blockIdx.y * blockDim.x + threadIdx.x; }
-
 // Blocks along y share a row's columns, and each sums all of its squares: that is quicker than another launch.
 KERNEL(NORM_THREADS) rms_norm(Op op, const Step* step) {
     int row = blockIdx.x, width = op.out_width;
@@ -26,7 +24,8 @@ KERNEL(256) gate(Op op, const Step* step) {
     int row = blockIdx.x, column = column_id();
     if (row >= live_rows(op, step) || column >= op.out_width) return;
     float& x = row_of(step, op.out, op.out_width, row)[column];
-    x = x / (1 + expf(-x)) * row_of(step, op.x, op.out_width, row)[column];
+    float share = op.other.lease < 0 ? 1 : sigmoid(resolve(step, op.other)[row]);
+    x = silu(x) * row_of(step, op.x, op.out_width, row)[column] * share;
     store_quantised(op, step, row, column, x);
 }
 

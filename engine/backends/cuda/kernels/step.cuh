@@ -22,7 +22,11 @@ struct Op {
     int kv_heads, head_dim, unused;
     float scalar;
     i64 kv_offset;
-    Operand x, other, weight, out;
+    i64 recurrent_offset;
+    int turning;  // How many values of a head rope turns.
+    int taps, experts, experts_used;
+    int expert_rows;  // From one expert's matrix to the next.
+    Operand x, other, third, weight, out;
     Operand blocks;  // Where `out` also goes, quantised.
 };
 
@@ -34,6 +38,7 @@ struct Row {
 struct Run {
     int first_row, rows, is_tree;
     int last_position;  // The highest.
+    u8* recurrent;
 };
 
 struct Draw {
@@ -79,6 +84,9 @@ DEV int live_rows(const Op& op, const Step* step) { return op.on_outputs ? step-
 DEV int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 DEV int lane_id() { return threadIdx.x % WARP; }
 DEV int warp_id() { return threadIdx.x / WARP; }
+DEV int column_id() { return blockIdx.y * blockDim.x + threadIdx.x; }
+DEV float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+DEV float silu(float x) { return x / (1 + expf(-x)); }
 DEV float minus_infinity() { return __uint_as_float(0xff800000); }
 DEV u16 saturated(float value) { return f2h(fminf(fmaxf(value, -65504.f), 65504.f)); }
 
@@ -118,21 +126,24 @@ template <int THREADS, class T, class Visit> DEV void for_each(const T* values, 
     }
 }
 
+// A whole warp gives a block's values. Returns what the rounding lost.
+DEV float quantise_block(ActivationBlock& block, float value) {
+    float scale = across_lanes(fabsf(value), Largest()) / 127;
+    if (!(scale > 1e-30f)) scale = 0;
+    float rounded = rintf(value * (scale ? 1 / scale : 0));
+    int half_sum = across_lanes<16>((int)rounded, Sum()), other_half = __shfl_xor_sync(ALL_LANES, half_sum, 16);
+    ((signed char*)block.words)[lane_id()] = (int)rounded;
+    if (lane_id() == 0) {
+        block.scale = scale, block.scaled_sum = scale * (half_sum + other_half);
+        block.half_sums[0] = half_sum, block.half_sums[1] = other_half;
+    }
+    return value - scale * rounded;
+}
+
 // A whole warp gives 32 consecutive values of a row of `out`, and they are stored as op.blocks asks, if it does.
 DEV void store_quantised(const Op& op, const Step* step, int row, int column, float value) {
     if (op.blocks.lease < 0) return;
     ActivationBlock* block = resolve<ActivationBlock>(step, op.blocks) +
                              ((i64)(column / BLOCK_VALUES) * live_rows(op, step) + row) * op.terms;
-    for (int term = 0; term < op.terms; term++, block++) {
-        float scale = across_lanes(fabsf(value), Largest()) / 127;
-        if (!(scale > 1e-30f)) scale = 0;
-        float rounded = rintf(value * (scale ? 1 / scale : 0));
-        int half_sum = across_lanes<16>((int)rounded, Sum()), other_half = __shfl_xor_sync(ALL_LANES, half_sum, 16);
-        ((signed char*)block->words)[lane_id()] = (int)rounded;
-        if (lane_id() == 0) {
-            block->scale = scale, block->scaled_sum = scale * (half_sum + other_half);
-            block->half_sums[0] = half_sum, block->half_sums[1] = other_half;
-        }
-        value -= scale * rounded;
-    }
+    for (int term = 0; term < op.terms; term++) value = quantise_block(block[term], value);
 }

@@ -1,9 +1,6 @@
-"""Each operation in plain NumPy: the twin that every kernel is tested against. It is not a serving path.
+"""The oracle as a device: it finds each operation's operands in their leases, and states it in NumPy."""
 
-Sums are taken in float64, so a kernel's distance from the oracle is the kernel's own rounding.
-"""
-
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, assert_never
 
 import numpy as np
@@ -11,10 +8,12 @@ from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 from engine.backends.device import Bindings, HostDevice
+from engine.backends.oracle.delta_net import convolve, delta_rule, sigmoid
+from engine.backends.oracle.sampling import sample
 from engine.memory.host import HostBuffer
 from engine.memory.ledger import Buffer
 from engine.programs import ops
-from engine.programs.batch import Batch, Draw, Row
+from engine.programs.batch import Batch, Row
 from engine.programs.operands import (
     ACTIVATION_BLOCK,
     BLOCK_VALUES,
@@ -23,6 +22,7 @@ from engine.programs.operands import (
     Format,
     Matrix,
     PagedKV,
+    Recurrent,
     Rows,
     Vector,
     Weight,
@@ -32,7 +32,6 @@ from engine.programs.program import Program
 Array = NDArray[Any]
 
 F16_MAX = 65504
-CERTAIN_ODDS = 2**30
 
 
 class OracleDevice(HostDevice):
@@ -66,29 +65,23 @@ def quantise(x: Array) -> Array:
     return blocks
 
 
-def uniform(seed: int, position: int) -> float:
-    """Output number `position` of a SplitMix64 generator, in [0, 1)."""
-    state = (seed + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
-    return ((state ^ state >> 31) >> 11) / 2**53
+def _heads(x: Array, head_dim: int) -> Array:
+    return x.reshape(len(x), -1, head_dim)
 
 
-def sample(logits: Array, draw: Draw, batch: Batch) -> int:
-    logits = logits.copy()
-    for token, penalty, shift in batch.adjustments[draw.first_adjustment :][: draw.adjustment_count]:
-        logits[token] = (logits[token] / penalty if logits[token] > 0 else logits[token] * penalty) + shift
-    if draw.temperature == 0:
-        return int(logits.argmax())
-    odds = (np.exp((logits.astype(np.float64) - logits.max()) / draw.temperature) * CERTAIN_ODDS).astype(np.int64)
-    if 0 < draw.top_k < len(odds):
-        odds[odds < np.sort(odds)[-draw.top_k]] = 0
-    if draw.top_p < 1:
-        ranked = np.sort(odds)[::-1]
-        odds[odds < ranked[np.searchsorted(ranked.cumsum(), draw.top_p * ranked.sum())]] = 0
-    odds[odds < int(draw.min_p * CERTAIN_ODDS)] = 0
-    target = int(uniform(draw.seed, batch.rows[draw.row].position) * odds.sum())
-    return int(np.searchsorted(odds.cumsum(), target, side="right"))
+def _normed(x: Array, weight: Array, epsilon: float) -> Array:
+    normed: Array = weight * x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + epsilon)
+    return normed
+
+
+def _silu(x: Array) -> Array:
+    opened: Array = x * sigmoid(x)
+    return opened
+
+
+def _turn(a: Array, b: Array, angles: Array) -> None:
+    cos, sin = np.split(angles[:, None, :], 2, axis=-1)
+    a[:], b[:] = a * cos - b * sin, a * sin + b * cos
 
 
 def _view(buffer: Buffer, offset: int, nbytes: int) -> Array:
@@ -118,8 +111,7 @@ class _Step:
                 angles = np.outer(np.array([row.position for row in rows], np.float32), frequencies)
                 out[:] = op.magnitude * np.hstack([np.cos(angles, dtype=float), np.sin(angles, dtype=float)])
             case ops.Norm():
-                x = self.values(op.x)
-                out[:] = self.vector(op.weight) * x / np.sqrt((x * x).mean(axis=1, keepdims=True) + op.epsilon)
+                out[:] = _normed(self.values(op.x), self.vector(op.weight), op.epsilon)
             case ops.Quantise():
                 residue = self.scratch(op.x)
                 for term in np.split(out, op.out.terms, axis=1):
@@ -129,20 +121,51 @@ class _Step:
                 y = self.values(op.x) @ self.matrix(op.weight).T + (self.vector(op.bias) if op.bias else 0)
                 out[:] = out + y if op.accumulate else y
             case ops.Rotate():
-                cos, sin = np.split(self.values(op.angles)[:, None, :], 2, axis=-1)
-                turning = out.reshape(len(out), -1, op.head_dim)[..., : op.angles.width]
-                a, b = turning[..., 0::2], turning[..., 1::2]
-                a[:], b[:] = a * cos - b * sin, a * sin + b * cos
+                turning = _heads(out, op.head_dim)[..., : op.angles.width]
+                _turn(turning[..., 0::2], turning[..., 1::2], self.values(op.angles))
             case ops.Attend():
                 out[:] = [self.attend(op, *pair) for pair in zip(rows, self.values(op.queries), strict=True)]
             case ops.Gate():
-                x = self.values(op.out)
-                out[:] = x * np.exp(-np.logaddexp(0, -x)) * self.values(op.up)
+                share = sigmoid(self.values(op.share)) if op.share else 1
+                out[:] = _silu(self.values(op.out)) * self.values(op.up) * share
             case ops.Select():
                 out[:] = self.scratch(op.x)[[draw.row for draw in self.batch.draws]]
             case ops.Sample():
                 draws = zip(self.scratch(op.logits), self.batch.draws, strict=True)
                 out[:, 0] = [sample(logits, draw, self.batch) for logits, draw in draws]
+            case ops.TurnHeads():
+                x = self.values(op.x).reshape(len(out), op.out.width // op.head_dim, -1)[..., : op.head_dim]
+                x = _normed(x, self.vector(op.weight), op.epsilon) if op.weight else x
+                first_half, second_half = np.split(x[..., : op.angles.width], 2, axis=-1)
+                _turn(first_half, second_half, self.values(op.angles))
+                _heads(out, op.head_dim)[:] = x
+            case ops.GateHeads():
+                _heads(out, op.head_dim)[:] *= sigmoid(_heads(self.values(op.x), op.head_dim)[:, 1::2])
+            case ops.GatedNorm():
+                x = _normed(_heads(self.values(op.out), op.weight.length), self.vector(op.weight), op.epsilon)
+                out[:] = x.reshape(out.shape) * _silu(self.values(op.gates))
+            case ops.Convolve():
+                x = self.values(op.x)
+                for run, history in self.runs(op.history, -1, op.x.width):
+                    out[run] = convolve(x[run], self.matrix(op.taps), history)
+            case ops.DeltaRule():
+                x, betas, alphas = _heads(self.values(op.x), op.head_dim), self.values(op.betas), self.values(op.alphas)
+                for run, memory in self.runs(op.memory, -1, op.head_dim, op.head_dim):
+                    out[run] = delta_rule(x[run], betas[run], alphas[run], self.vector(op.rates), memory)
+            case ops.Route():
+                scores = self.values(op.scores)
+                out["expert"] = np.argsort(-scores, axis=1, kind="stable")[:, : op.out.width]
+                odds = np.exp(np.take_along_axis(scores - scores.max(axis=1, keepdims=True), out["expert"], axis=1))
+                out["weight"] = odds / odds.sum(axis=1, keepdims=True)
+            case ops.Dispatch():  # Here the choices keep their own order.
+                self.scratch(op.plan)["expert"] = self.scratch(op.choices)["expert"]
+                out[:] = np.tile(self.scratch(op.x), op.choices.width)
+            case ops.ExpertProduct():
+                y = self.expert_product(op) * (_silu(self.values(op.gate)) if op.gate else 1)
+                out[:] = quantise(y.astype(np.float32)) if op.out.format is Format.BLOCKS else y
+            case ops.Mix():
+                weights = self.scratch(op.choices)["weight"]
+                out += (weights[..., None] * _heads(self.values(op.x), op.out.width)).sum(axis=1)
             case _:
                 assert_never(op)
 
@@ -157,6 +180,23 @@ class _Step:
         odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
         mixed: Array = odds @ values / odds.sum(axis=-1, keepdims=True)
         return mixed.ravel()
+
+    def expert_product(self, op: ops.ExpertProduct) -> Array:
+        chosen, x = self.scratch(op.plan)["expert"], _heads(self.values(op.x), op.weight.columns)
+        y = np.empty((*chosen.shape, op.out.width // op.plan.width))
+        for expert in np.unique(chosen):
+            first = expert * (op.weight.rows // op.experts) + op.first_row
+            y[chosen == expert] = x[chosen == expert] @ self.matrix(op.weight, [*range(first, first + y.shape[-1])]).T
+        return y.reshape(len(y), -1)
+
+    def runs(self, state: Recurrent, *shape: int) -> Iterator[tuple[slice, Array]]:
+        """Each sequence's rows, and its state as they find it."""
+        for run in self.batch.runs:
+            assert run.recurrent is not None
+            held = _view(run.recurrent.buffer, state.offset, state.nbytes).view(np.float32).reshape(shape)
+            if self.batch.rows[run.first_row].position == 0:
+                held[:] = 0
+            yield slice(run.first_row, run.first_row + run.rows), held
 
     def scratch(self, rows: Rows) -> Array:
         count = len(self.batch.rows if rows.extent is Extent.ROWS else self.batch.draws)

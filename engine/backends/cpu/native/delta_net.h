@@ -1,0 +1,145 @@
+// A Gated DeltaNet between its products: the causal convolution, the delta rule, and the gated norm.
+//   Shapes:  the history is [taps - 1][channels], oldest first. A head's memory is cut into slices of 32 values, each
+//            [key][value], so a lane owns a value and no sum crosses lanes. No scratch.
+//   Work:    an item is some channels, or one slice of one sequence's head. It takes the rows in order, and the slice
+//            stays in the first-level cache meanwhile. One row and a thousand are the same code.
+//   Limit:   memory bandwidth for one row; the multiplier in prefill, at four operations for each cell and row.
+//   Checked: against ops.Convolve, ops.DeltaRule and ops.GatedNorm in the oracle.
+#pragma once
+
+#include "rowwise.h"
+
+enum { ITEM_CHANNELS = 256, SLICE_VALUES = 32, SLICE_VECTORS = SLICE_VALUES / LANES };
+
+INLINE float *state_of(const Op *op, const Run *run) { return (float *)(run->recurrent + op->recurrent_offset); }
+INLINE bool starts_afresh(const Run *run) { return run->last_position + 1 == run->rows; }
+
+// Row `index` of a run's input. Those before the first are in the history.
+INLINE float *convolved_input(const Op *op, const Step *step, const Run *run, int index) {
+    if (index < 0) return state_of(op, run) + (size_t)(op->taps - 1 + index) * op->x_width;
+    return row_of(step, op->x, op->x_width, run->first_row + index);
+}
+
+static int convolve_items(const Op *op, const Step *step) {
+    return step->run_count * ceil_div(op->x_width, ITEM_CHANNELS);
+}
+
+static void convolve(const Op *op, const Step *step, int item) {
+    const Run *run = &step->runs[item % step->run_count];
+    int first = item / step->run_count * ITEM_CHANNELS, end = least(first + ITEM_CHANNELS, op->x_width);
+    int taps = op->taps;
+    size_t bytes = (end - first) * sizeof(float);
+    const float *panels = resolve(step, op->weight);
+    if (starts_afresh(run))
+        for (int index = 1 - taps; index < 0; index++) memset(convolved_input(op, step, run, index) + first, 0, bytes);
+
+    for (int row = 0; row < run->rows; row++) {
+        const float *window[MAX_TAPS];
+        for (int tap = 0; tap < taps; tap++) window[tap] = convolved_input(op, step, run, row + 1 - taps + tap);
+        float *out = row_of(step, op->out, op->out_width, run->first_row + row);
+        for (int at = first; at < end; at += LANES) {
+            const float *weights = panels + at / PANEL_ROWS * PANEL_ROWS * taps + at % PANEL_ROWS;
+            Floats sum = {0};
+            for (int tap = 0; tap < taps; tap++)
+                sum = fused(load(weights + tap * PANEL_ROWS), load_some(window[tap] + at, end - at, 0), sum);
+            store_some(out + at, end - at, silu(sum));
+        }
+    }
+    for (int index = 1 - taps; index < 0; index++)
+        memcpy(convolved_input(op, step, run, index) + first, convolved_input(op, step, run, run->rows + index) + first,
+               bytes);
+}
+
+// One row, as one head sees it. The query and key are as they came, and their factors bring them to length.
+typedef struct {
+    const float *query, *key, *value;
+    float query_factor, key_factor, overlap;  // The last is the product of the query and key as they came.
+    float decay, strength;
+} Token;
+
+INLINE Token token_of(const Op *op, const Step *step, int row, int head) {
+    int dim = op->head_dim, heads = op->out_width / dim;
+    const float *x = row_of(step, op->x, op->x_width, row);
+    const float *query = x + head % op->kv_heads * dim, *key = query + op->kv_heads * dim;
+    float beta = row_of(step, op->other, heads, row)[head], alpha = row_of(step, op->third, heads, row)[head];
+    float log_decay = ((const float *)resolve(step, op->weight))[head] * (alpha > 20 ? alpha : log1pf(expf(alpha)));
+    return (Token){
+        .query = query,
+        .key = key,
+        .value = x + (2 * op->kv_heads + head) * dim,
+        .query_factor = 1 / sqrtf((inner_product(query, query, dim) + 1e-6f) * dim),
+        .key_factor = 1 / sqrtf(inner_product(key, key, dim) + 1e-6f),
+        .overlap = inner_product(query, key, dim),
+        .decay = log_decay < -40 ? 0 : expf(log_decay),  // So that products stay clear of the slow subnormals.
+        .strength = 1 / (1 + expf(-beta)),
+    };
+}
+
+// The query reads the memory as it was, beside the key, and what the key then writes is added to its answer.
+// That makes one pass that only reads, and one that has no sums to wait for.
+INLINE void advance_slice(float *restrict memory, Token token, int dim, int width, float *out) {
+    Floats by_key[SLICE_VECTORS] = {0}, by_query[SLICE_VECTORS] = {0}, change[SLICE_VECTORS] = {0};
+#define EACH_VECTOR UNROLL for (int v = 0; v < SLICE_VECTORS; v++) if (v * LANES < width)
+    for (int index = 0; index < dim; index++) EACH_VECTOR {
+        Floats cells = load_some(memory + index * width + v * LANES, width - v * LANES, 0);
+        by_key[v] = fused(cells, splat(token.key[index]), by_key[v]);
+        by_query[v] = fused(cells, splat(token.query[index]), by_query[v]);
+    }
+    EACH_VECTOR {
+        Floats value = load_some(token.value + v * LANES, width - v * LANES, 0);
+        change[v] = (value - by_key[v] * (token.decay * token.key_factor)) * (token.strength * token.key_factor);
+        Floats answer = fused(change[v], splat(token.overlap), by_query[v] * token.decay);
+        store_some(out + v * LANES, width - v * LANES, answer * token.query_factor);
+    }
+    for (int index = 0; index < dim; index++) {
+        Floats key = splat(token.key[index]);
+        EACH_VECTOR {
+            float *cells = memory + index * width + v * LANES;
+            Floats faded = load_some(cells, width - v * LANES, 0) * token.decay;
+            store_some(cells, width - v * LANES, fused(key, change[v], faded));
+        }
+    }
+#undef EACH_VECTOR
+}
+
+INLINE int slices_per_run(const Op *op) { return op->out_width / op->head_dim * ceil_div(op->head_dim, SLICE_VALUES); }
+static int delta_rule_items(const Op *op, const Step *step) { return step->run_count * slices_per_run(op); }
+
+static void delta_rule(const Op *op, const Step *step, int item) {
+    const Run *run = &step->runs[item / slices_per_run(op)];
+    int dim = op->head_dim, slices = ceil_div(dim, SLICE_VALUES), head = item % slices_per_run(op) / slices;
+    int first = item % slices * SLICE_VALUES, width = least(SLICE_VALUES, dim - first);
+    float *memory = state_of(op, run) + (size_t)(head * dim + first) * dim;
+    if (starts_afresh(run)) memset(memory, 0, dim * width * sizeof *memory);
+
+    for (int row = run->first_row; row < run->first_row + run->rows; row++) {
+        Token token = token_of(op, step, row, head);
+        token.value += first;
+        if (row + 1 < run->first_row + run->rows) {  // Rows lie too far apart for the processor to guess the next.
+            for (int at = 0; at < dim; at += 16) {
+                __builtin_prefetch(token.query + op->x_width + at);
+                __builtin_prefetch(token.key + op->x_width + at);
+            }
+            for (int at = 0; at < width; at += 16) __builtin_prefetch(token.value + op->x_width + at);
+        }
+        float *out = row_of(step, op->out, op->out_width, row) + head * dim + first;
+        if (width == SLICE_VALUES)  // As a constant, which takes the ragged ends out of the loops.
+            advance_slice(memory, token, dim, SLICE_VALUES, out);
+        else
+            advance_slice(memory, token, dim, width, out);
+    }
+}
+
+static void gated_norm(const Op *op, const Step *step, int item) {
+    int dim = op->head_dim;
+    EACH_ROW_OF_RUN(row)
+        for (int first = 0; first < op->out_width; first += dim) {
+            const float *gates = row_of(step, op->x, op->x_width, row) + first;
+            float *out = row_of(step, op->out, op->out_width, row) + first;
+            normalise(out, resolve(step, op->weight), op->scalar, dim, out);
+            for (int at = 0; at < dim; at += LANES) {
+                Floats open = silu(load_some(gates + at, dim - at, 0));
+                store_some(out + at, dim - at, load_some(out + at, dim - at, 0) * open);
+            }
+        }
+}

@@ -1,0 +1,198 @@
+// A Gated DeltaNet between its products: the causal convolution, the delta rule, and the gated norm.
+//   Shapes:  heads of up to 128 values, a multiple of 4. The history is [taps - 1][channels], oldest first, and a
+//            head's memory is [value][key]. op.blocks, where present, needs heads of whole blocks. No scratch.
+//   Order:   a sequence's rows go in order. Eight lanes share the keys of a value, and their sums are added as a tree.
+//   Work:    a thread of the delta rule keeps 16 keys by 2 values in registers for a whole run. For a few rows, a
+//            block takes a head and goes on to norm and quantise it. For many, four blocks share the head.
+//   Limit:   memory bandwidth for one row; in prefill, the chain of sums from one row to the next.
+//   Checked: against ops.Convolve, ops.DeltaRule and ops.GatedNorm in the oracle, and the two cuts against each other.
+constexpr int MAX_TAPS = 4, MAX_DIM = 128, KEY_LANES = 8, QUADS = MAX_DIM / KEY_LANES / 4, STAGE_ROWS = 16;
+
+DEV float* state_of(const Op& op, const Run& run) { return (float*)(run.recurrent + op.recurrent_offset); }
+DEV bool starts_afresh(const Run& run) { return run.last_position + 1 == run.rows; }
+
+// Weights and inputs are by age: 0 is the row itself.
+DEV float convolved(const float (&weights)[MAX_TAPS], const float (&inputs)[MAX_TAPS], int taps) {
+    float sum = 0;
+    UNROLL for (int age = MAX_TAPS - 1; age >= 0; age--)
+        if (age < taps) sum = fmaf(weights[age], inputs[age], sum);
+    return silu(sum);
+}
+
+// A thread for each channel. The rows of a run that reach back into its history are left to one thread, which can
+// then overwrite it. So block x takes the opening of run x, and also row x if that is in no run's opening.
+KERNEL(256) convolve(Op op, const Step* step) {
+    int index = blockIdx.x, channel = column_id(), taps = op.taps;
+    i64 width = op.x_width;
+    if (index >= step->row_count || channel >= width) return;
+    const float* x = resolve(step, op.x) + channel;
+    const float* panel = resolve(step, op.weight) + channel / PANEL_ROWS * PANEL_ROWS * taps + channel % PANEL_ROWS;
+    float *out = resolve(step, op.out) + channel, weights[MAX_TAPS], inputs[MAX_TAPS];
+    Run run = step->runs[min(index, step->run_count - 1)];
+    bool in_opening = false;
+    UNROLL for (int age = 0; age < MAX_TAPS; age++) {
+        weights[age] = panel[max(taps - 1 - age, 0) * PANEL_ROWS];
+        inputs[age] = x[max(index - age, 0) * width];
+        in_opening |= age < taps - 1 && step->rows[max(index - age, 0)].parent < 0;
+    }
+    if (!in_opening) out[index * width] = convolved(weights, inputs, taps);
+    if (index >= step->run_count) return;
+
+    float* history = state_of(op, run) + channel;
+    x += run.first_row * width, out += run.first_row * width;
+    UNROLL for (int age = 0; age < MAX_TAPS - 1; age++)
+        inputs[age] = age < taps - 1 && !starts_afresh(run) ? history[(taps - 2 - age) * width] : 0;
+    for (int row = 0; row < min(run.rows, taps - 1); row++) {
+        UNROLL for (int age = MAX_TAPS - 1; age > 0; age--) inputs[age] = inputs[age - 1];
+        inputs[0] = x[row * width];
+        out[row * width] = convolved(weights, inputs, taps);
+    }
+    UNROLL for (int age = 0; age < MAX_TAPS - 1; age++) {
+        if (age >= taps - 1) continue;
+        history[(taps - 2 - age) * width] = run.rows < taps ? inputs[age] : x[(run.rows - 1 - age) * width];
+    }
+}
+
+// By a whole warp.
+DEV void norm_and_gate(const Op& op, const Step* step, int row, int head) {
+    int dim = op.head_dim;
+    const float *gates = row_of(step, op.x, op.x_width, row) + head * dim, *weight = resolve(step, op.weight);
+    float *out = row_of(step, op.out, op.out_width, row) + head * dim, gated[MAX_DIM / WARP], squares = 0;
+    UNROLL for (int index = 0; index < MAX_DIM / WARP; index++) {
+        int at = min(index * WARP + lane_id(), dim - 1);
+        if (index * WARP + lane_id() < dim) squares = fmaf(out[at], out[at], squares);
+        gated[index] = out[at] * weight[at] * silu(gates[at]);
+    }
+    float factor = 1 / sqrtf(across_lanes(squares, Sum()) / dim + op.scalar);
+    UNROLL for (int index = 0; index < MAX_DIM / WARP; index++)
+        if (int at = index * WARP + lane_id(); at < dim)
+            store_quantised(op, step, row, head * dim + at, out[at] = gated[index] * factor);
+}
+
+KERNEL(256) gated_norm(Op op, const Step* step) {
+    int row = blockIdx.x, head = column_id() / WARP;
+    if (row < step->row_count && head * op.head_dim < op.out_width) norm_and_gate(op, step, row, head);
+}
+
+// One row, as a block that has VALUES of a head's values sees it. Past the head's end, all are zero.
+template <int VALUES> struct Token {
+    float4 query[MAX_DIM / 4], key[MAX_DIM / 4];  // At their final lengths.
+    float4 values[VALUES / 4];
+    float decay, strength, overlap, unused;  // The overlap is query · key.
+};
+
+DEV float4 quad_at(const float* head, int at, int dim) { return at < dim ? *(const float4*)(head + at) : float4{}; }
+DEV float4 times(float4 a, float factor) { return {a.x * factor, a.y * factor, a.z * factor, a.w * factor}; }
+
+DEV float add_products(float sum, float4 a, float4 b) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+DEV float4 add_multiple(float4 sum, float4 a, float factor) {
+    return {fmaf(a.x, factor, sum.x), fmaf(a.y, factor, sum.y), fmaf(a.z, factor, sum.z), fmaf(a.w, factor, sum.w)};
+}
+
+// By eight neighbouring lanes.
+template <int VALUES> DEV void stage_token(Token<VALUES>& token, const Op& op, const Step* step, int row) {
+    int dim = op.head_dim, heads = op.out_width / dim, head = blockIdx.y, own = threadIdx.x % KEY_LANES;
+    const float* x = row_of(step, op.x, op.x_width, row);
+    const float *query = x + head % op.kv_heads * dim, *key = query + op.kv_heads * dim;
+    float beta = row_of(step, op.other, heads, row)[head], alpha = row_of(step, op.third, heads, row)[head];
+    float rate = resolve(step, op.weight)[head], query_squares = 0, key_squares = 0, overlap = 0;
+    float4 q[QUADS], k[QUADS];
+    UNROLL for (int quad = 0; quad < QUADS; quad++) {
+        int at = 4 * (quad * KEY_LANES + own);
+        q[quad] = quad_at(query, at, dim), k[quad] = quad_at(key, at, dim);
+    }
+    const float* values = x + (2 * op.kv_heads + head) * dim;
+    UNROLL for (int quad = 0; quad < VALUES / 4; quad += KEY_LANES)
+        token.values[quad + own] = quad_at(values, blockIdx.x * VALUES + 4 * (quad + own), dim);
+    UNROLL for (int quad = 0; quad < QUADS; quad++) {
+        query_squares = add_products(query_squares, q[quad], q[quad]);
+        key_squares = add_products(key_squares, k[quad], k[quad]);
+        overlap = add_products(overlap, q[quad], k[quad]);
+    }
+    float query_factor = 1 / sqrtf((across_lanes<KEY_LANES>(query_squares, Sum()) + 1e-6f) * dim);
+    float key_factor = 1 / sqrtf(across_lanes<KEY_LANES>(key_squares, Sum()) + 1e-6f);
+    overlap = across_lanes<KEY_LANES>(overlap, Sum());
+    UNROLL for (int quad = 0; quad < QUADS; quad++) {
+        token.query[quad * KEY_LANES + own] = times(q[quad], query_factor);
+        token.key[quad * KEY_LANES + own] = times(k[quad], key_factor);
+    }
+    if (own > 0) return;
+    token.decay = expf(rate * (alpha > 20 ? alpha : log1pf(expf(alpha))));
+    token.strength = sigmoid(beta), token.overlap = overlap * query_factor * key_factor;
+}
+
+// A thread's share of a head's memory. Neighbouring lanes have the same keys, which halves the cost of reading them.
+struct Cells {
+    float4 of_value[2][QUADS];
+
+    DEV static int first_value() { return warp_id() * 8 + lane_id() % 4 * 2; }  // Within the block's.
+    DEV static int key_quad(int quad) { return quad * KEY_LANES + lane_id() / 4; }
+
+    DEV static float over_keys(float sum) {
+        UNROLL for (int distance = 4; distance < WARP; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        return sum;
+    }
+
+    // The query reads the memory as it was, beside the key, and what the key then writes is added to its answer.
+    // So a row waits for one round of sums, not two.
+    template <int VALUES> DEV float2 advance(const Token<VALUES>& token) {
+        float4 keys[QUADS];
+        float by_key[2] = {}, by_query[2] = {}, answers[2];
+        UNROLL for (int quad = 0; quad < QUADS; quad++) {
+            float4 query = token.query[key_quad(quad)];
+            keys[quad] = token.key[key_quad(quad)];
+            UNROLL for (int v = 0; v < 2; v++) {
+                by_key[v] = add_products(by_key[v], of_value[v][quad], keys[quad]);
+                by_query[v] = add_products(by_query[v], of_value[v][quad], query);
+            }
+        }
+        UNROLL for (int v = 0; v < 2; v++) by_key[v] = over_keys(by_key[v]), by_query[v] = over_keys(by_query[v]);
+        UNROLL for (int v = 0; v < 2; v++) {
+            float value = ((const float*)token.values)[first_value() + v];
+            float change = (value - token.decay * by_key[v]) * token.strength;
+            answers[v] = fmaf(change, token.overlap, token.decay * by_query[v]);
+            UNROLL for (int quad = 0; quad < QUADS; quad++)
+                of_value[v][quad] = add_multiple(times(of_value[v][quad], token.decay), keys[quad], change);
+        }
+        return {answers[0], answers[1]};
+    }
+};
+
+// Blocks along x share a head's values, y is the head, and those along z share the runs. `norm` may be absent, and
+// must be unless a block has the whole head.
+template <int VALUES> KERNEL(4 * VALUES) delta_rule(Op op, Op norm, const Step* step) {
+    __shared__ Token<VALUES> tokens[STAGE_ROWS];
+    int dim = op.head_dim, head = blockIdx.y, value = blockIdx.x * VALUES + Cells::first_value();
+    bool warp_has_values = (int)blockIdx.x * VALUES + warp_id() * 8 < dim;
+    for (int index = blockIdx.z; index < step->run_count; index += gridDim.z) {
+        Run run = step->runs[index];
+        int end = run.first_row + run.rows, held_keys = value < dim && !starts_afresh(run) ? dim : 0;
+        float* memory = state_of(op, run) + (i64)(head * dim + value) * dim;
+        float* out = resolve(step, op.out) + head * dim + value;
+        Cells cells;
+        UNROLL for (int v = 0; v < 2; v++) UNROLL for (int quad = 0; quad < QUADS; quad++)
+            cells.of_value[v][quad] = quad_at(memory + v * dim, 4 * Cells::key_quad(quad), held_keys);
+
+        for (int first = run.first_row; first < end; first += STAGE_ROWS) {
+            int count = min(STAGE_ROWS, end - first), staged = threadIdx.x / KEY_LANES;
+            if (warp_id() * (WARP / KEY_LANES) < count)
+                stage_token(tokens[staged], op, step, first + min(staged, count - 1));
+            __syncthreads();
+            for (int row = 0; warp_has_values && row < count; row++) {
+                float2 answers = cells.advance(tokens[row]);
+                if (lane_id() < 4 && value < dim) *(float2*)(out + (i64)(first + row) * op.out_width) = answers;
+            }
+            __syncthreads();
+        }
+
+        UNROLL for (int v = 0; v < 2; v++) UNROLL for (int quad = 0; quad < QUADS; quad++)
+            if (int key = 4 * Cells::key_quad(quad); value < dim && key < dim)
+                *(float4*)(memory + v * dim + key) = cells.of_value[v][quad];
+        if (VALUES == MAX_DIM && norm.out.lease >= 0)
+            for (int row = run.first_row + warp_id(); row < end; row += 4 * VALUES / WARP)
+                norm_and_gate(norm, step, row, head);
+    }
+}

@@ -1,0 +1,70 @@
+// out = silu(gate) · W x for each choice, where W is the chosen expert's matrix, on the loops of products.cu.
+//   Shapes:  x, out and the gate (op.other, where present) lie as in plan.cuh. W is whole panels. The result goes to
+//            op.blocks, quantised, if that is present, and otherwise to op.out. No scratch.
+//   Order:   as in products.cu, but a short row of W has fewer stretches. How many depends on nothing but its length.
+//   Work:    z is a tile, and x a part of one. A warp takes a stretch of a panel, and a block as many panels as give
+//            each warp one. An expert's tiles are neighbours, so that all but the first find its weights in the cache.
+//   Limit:   memory bandwidth, even in prefill, while an expert has only some dozens of rows.
+//   Checked: against ops.ExpertProduct in the oracle.
+
+// A warp's part of the work.
+struct Share {
+    Plan tile;
+    int panels, panel, stretch_bits, stretch;
+
+    DEV static Share of(const Op& op, const Step* step, int warp) {
+        int bits = op.x_width >= 2048 ? 3 : op.x_width >= 1024 ? 2 : op.x_width >= 512 ? 1 : 0;
+        return {resolve<Plan>(step, op.third)[blockIdx.z], op.out_width / PANEL_ROWS,
+                ((int)blockIdx.y * STRETCHES + warp) >> bits, bits, warp & ((1 << bits) - 1)};
+    }
+};
+
+// The warps of a panel share out its rows. A panel's outputs are just one activation block.
+template <int ROWS>
+DEV void store_tile(const Op& op, const Step* step, const float (&sums)[STRETCHES][ROWS][PANEL_ROWS]) {
+    auto [tile, panels, panel, stretch_bits, stretch] = Share::of(op, step, warp_id());
+    if (panel >= panels) return;
+    int first_x = blockIdx.x * ROWS, stretches = 1 << stretch_bits;
+    for (int row = first_x + stretch; row < min(first_x + ROWS, tile.count); row += stretches) {
+        float value = 0;
+        for (int each = 0; each < stretches; each++)
+            value += sums[warp_id() - stretch + each][row - first_x][lane_id()];
+        i64 at = (i64)(tile.first + row) * op.out_width + panel * PANEL_ROWS + lane_id();
+        if (op.other.lease >= 0) value *= silu(resolve(step, op.other)[at]);
+        if (ActivationBlock* blocks = resolve<ActivationBlock>(step, op.blocks))
+            quantise_block(blocks[(i64)tile.first * panels + panel * tile.count + row], value);
+        else
+            resolve(step, op.out)[at] = value;
+    }
+}
+
+// With a scale for each half of a group, a whole tile needs more registers than two blocks can have.
+template <class Type, int OCTETS> constexpr int resident_blocks() {
+    if constexpr (OCTETS == 1) return 2;
+    else return Type::SCALE_PER_HALF ? 1 : 2;
+}
+
+template <class Type, int OCTETS>
+KERNEL_RESIDENT(STRETCH_THREADS, (resident_blocks<Type, OCTETS>())) expert_product(Op op, const Step* step) {
+    constexpr bool IS_FLOAT = Type::GROUPS == 0;
+    __shared__ StretchMemory<OCTETS, 4 / OCTETS> shared;
+    if ((int)blockIdx.z >= step->row_count * op.experts_used) return;
+    int warp = uniform_warp_id();
+    auto [tile, panels, panel, stretch_bits, stretch] = Share::of(op, step, warp);
+    if ((int)blockIdx.x * 8 * OCTETS >= tile.count) return;
+
+    i64 x_row_bytes = IS_FLOAT ? op.x_width * sizeof(float) : op.x_width / BLOCK_VALUES * sizeof(ActivationBlock);
+    Product product = {};
+    product.matrix = block_of<Type>(resolve<u8>(step, op.weight), op.x_width,
+                                    tile.expert * (op.expert_rows / PANEL_ROWS) + panel, 0).bytes;
+    product.x = (const ActivationBlock*)(resolve<u8>(step, op.x) + tile.first * x_row_bytes);
+    product.x_rows = tile.count, product.columns = op.x_width;
+    int blocks = panel < panels ? blocks_in<Type>(op.x_width) : 0;
+    int start = blocks * stretch >> stretch_bits, end = blocks * (stretch + 1) >> stretch_bits;
+    if constexpr (IS_FLOAT)
+        sum_float_stretch<Type>(shared.stretch_sums, product, start, end);
+    else
+        sum_stretch<Type>(shared, product, warp, start, end);
+    __syncthreads();
+    store_tile(op, step, shared.stretch_sums);  // It finds its share anew, since the loop has no registers to spare.
+}

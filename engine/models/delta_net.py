@@ -1,0 +1,60 @@
+"""Gated DeltaNet: in place of a cache that grows, each head has a square matrix that maps keys to values."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from engine.files.blocks import F32
+from engine.models.layers import Linear, RMSNorm
+from engine.models.parts import Parts
+from engine.programs.builder import Builder
+from engine.programs.operands import MAX_DELTA_DIM, MAX_TAPS, Matrix, Recurrent, Rows, Vector
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    qkv: Linear
+    gate: Linear
+    beta: Linear
+    alpha: Linear
+    taps: Matrix
+    rates: Vector
+    norm: RMSNorm
+    output: Linear
+    history: Recurrent
+    memory: Recurrent
+
+    @classmethod
+    def take(cls, parts: Parts, block: str, width: int) -> Self:
+        key_heads, heads = parts.size("ssm.group_count"), parts.size("ssm.time_step_rank")
+        dim, taps = parts.size("ssm.state_size"), parts.size("ssm.conv_kernel")
+        parts.require(heads % key_heads == 0, f"{heads} value heads cannot share {key_heads} key heads evenly")
+        parts.require(dim <= MAX_DELTA_DIM, f"DeltaNet heads of {dim} values are over the limit of {MAX_DELTA_DIM}")
+        parts.require(dim % 4 == 0, f"DeltaNet heads of {dim} values are not a multiple of 4")
+        parts.require(taps <= MAX_TAPS, f"a convolution over {taps} tokens is over the limit of {MAX_TAPS}")
+        channels = (2 * key_heads + heads) * dim
+
+        rows_of = {"attn_qkv": channels, "attn_gate": heads * dim}
+        qkv, gate = Linear.take_siblings(parts, block, "attn_qkv_gate", rows_of, width)
+        rows_of = {"ssm_beta": heads, "ssm_alpha": heads}
+        beta, alpha = Linear.take_siblings(parts, block, "ssm_beta_alpha", rows_of, width)
+        parts.require(alpha.bias is None, f"{block} has both ssm_alpha.bias and ssm_dt.bias")
+        convolution = parts.matrix(f"{block}.ssm_conv1d.weight", channels, taps)
+        parts.require(convolution.type is F32, f"{block}.ssm_conv1d is {convolution.type.name}, but must be F32")
+        return cls(
+            qkv,
+            gate,
+            beta,
+            replace(alpha, bias=parts.vector(f"{block}.ssm_dt.bias", heads)),
+            convolution,
+            parts.vector(f"{block}.ssm_a", heads),
+            RMSNorm.take(parts, f"{block}.ssm_norm", dim),
+            Linear.take(parts, f"{block}.ssm_out", width, heads * dim),
+            history=parts.recurrent(taps - 1, channels),
+            memory=parts.recurrent(heads, dim, dim),
+        )
+
+    def __call__(self, step: Builder, x: Rows, angles: Rows, add_to: Rows) -> None:
+        qkv, gates, betas, alphas = self.qkv(step, x), self.gate(step, x), self.beta(step, x), self.alpha(step, x)
+        qkv = step.convolve(qkv, self.taps, self.history)
+        recalled = step.delta_rule(qkv, betas, alphas, self.rates, self.norm.weight.length, self.memory)
+        self.output(step, step.gated_norm(recalled, gates, self.norm.weight, self.norm.epsilon), add_to)
