@@ -41,6 +41,7 @@ def intended(kernel, target):
         "product_mma": {"int8 mma", "16-byte load", copy},
         "product_tiled": {"int8 mma", "16-byte load", copy},
         "expert_product": {"int8 mma", "16-byte load"} if is_quantised else set(),
+        "product_thin": {"16-byte load"} if "<F32" in kernel else set(),
         "delta_rule": {"16-byte load"},
         "attend": {"f16 mma", "ldmatrix", copy},
     }.get(kernel.partition("<")[0], set())

@@ -23,6 +23,7 @@ def check(model):
         batches = [rig.batch(streams, 100, count) for count in (1, 16)]
 
         def all_logits():
+            rig.rewind(streams)
             return [(rig.run(batch).tobytes(), rig.logits(batch).tobytes()) for batch in batches]
 
         expected = all_logits()

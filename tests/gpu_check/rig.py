@@ -21,12 +21,20 @@ class Rig(Reader):
         """Pages for this many sequences, full of noise, so that a step can begin at any depth with no prefill."""
         noise = np.random.default_rng(0).standard_normal(self.model.page_bytes // 2, np.float32).astype(np.float16)
         streams = [self.pool.pages.take(ceil_div(tokens, PAGE_TOKENS)) for _ in range(count)]
+        self.recurrent |= {pages[0]: self.pool.lease_recurrent() for pages in streams}
         self.runner.back()
         for pages in streams:
             self.sequences[len(self.sequences)] = (pages, tokens)
             for page in pages:
                 page.slab.lease.buffer.write(page.offset, noise.view(np.uint8))
+        self.rewind(streams)
         return streams
+
+    def rewind(self, streams):
+        """Steps advance recurrent state, so one that is run again gives the same bits only after this."""
+        noise = np.resize(np.random.default_rng(0).standard_normal(4099, np.float32), self.model.recurrent_bytes // 4)
+        for lease in filter(None, (self.recurrent[pages[0]] for pages in streams)):
+            lease.buffer.write(0, noise.view(np.uint8))
 
     def batch(self, streams, depth, rows_each=1, outputs=None, **sampling):
         """The last `outputs` rows are sampled: by default all of them, and greedily."""
@@ -34,7 +42,8 @@ class Rig(Reader):
         for pages in streams:
             first = depth + len(batch.rows)
             tokens = [7919 * index % self.model.vocabulary_size for index in range(first, first + rows_each)]
-            batch.add_sequence(pages[: ceil_div(depth + rows_each, PAGE_TOKENS)], depth, tokens)
+            held = pages[: ceil_div(depth + rows_each, PAGE_TOKENS)]
+            batch.add_sequence(held, depth, tokens, recurrent=self.recurrent[pages[0]])
         rows, greedy = len(batch.rows), Draw(0, 0, 0, 0, 1, 0, 0, 0)
         sampled = range(0 if outputs is None else rows - outputs, rows)
         batch.draws = [greedy._replace(row=row, **sampling) for row in sampled]

@@ -62,23 +62,33 @@ class Timings:
         program = self.rig.program(batch)
         context_tokens = sum({row.first_page: row.position for row in batch.rows}.values())
         nbytes = sum(op.weight.nbytes for op in program.ops if isinstance(op, ops.Product))
+        for op in program.ops:
+            if isinstance(op, ops.ExpertProduct):  # As many experts as even routing would reach.
+                reached = op.experts * (1 - (1 - op.plan.width / op.experts) ** len(batch.rows))
+                nbytes += reached * op.out.width / op.plan.width * op.weight.type.row_bytes(op.weight.columns)
+        nbytes += 2 * len(batch.runs) * self.rig.model.recurrent_bytes
         nbytes += context_tokens * self.rig.model.page_bytes / PAGE_TOKENS
         return step_s, self._queued_s(self._replayer(launches_of(program))), nbytes / step_s / self.bandwidth
 
     def kernels(self, batch):
         """For each kernel and shape of matrix, its launches in this step and their seconds, from a cold cache."""
         self.rig.run(batch)
-        groups = defaultdict(list)
+        groups, preludes, routing = defaultdict(list), defaultdict(list), []
         for launch in launches_of(self.rig.program(batch)):
             op = launch.ops[0]
-            shape = f" {weight_rows(launch)}x{op.x_width}" if op.kind == Kind.PRODUCT else ""
+            shape = f" {weight_rows(launch)}x{op.x_width}" if op.kind in (Kind.PRODUCT, Kind.EXPERT_PRODUCT) else ""
+            if launch.kernel == "route_and_dispatch":
+                routing = [launch] if op.kind == Kind.ROUTE else [*routing, launch]
             groups[launch.kernel + shape].append(launch)
-        # A copy goes first: it empties the cache, and hides the time that the host takes to start a graph.
-        copy_s = self._queued_s(self.copy)
-        return {
-            name: (launches, max(self._queued_s(self.copy, self._replayer(launches)) - copy_s, 1e-6))
-            for name, launches in groups.items()
-        }
+            # Out of their order, these would take whatever the scratch now holds for the plan of their rows.
+            preludes[launch.kernel + shape].append(routing if op.kind in (Kind.EXPERT_PRODUCT, Kind.MIX) else [])
+        return {name: (launches, self._own_s(launches, preludes[name])) for name, launches in groups.items()}
+
+    def _own_s(self, launches, preludes):
+        """A copy goes first: it empties the cache, and hides the time that the host takes to start a graph."""
+        both = [each for launch, prelude in zip(launches, preludes, strict=True) for each in (*prelude, launch)]
+        others = [self._replayer([each for prelude in preludes for each in prelude])] if any(preludes) else []
+        return max(self._queued_s(self.copy, self._replayer(both)) - self._queued_s(self.copy, *others), 1e-6)
 
     def _replayer(self, launches):
         """The launches read the inputs of the step that ran last."""

@@ -37,6 +37,13 @@ def run_products(device, block_type):
         run_on(device, weights, step.ops, {x: weights.normal(rows, x.width)}, chain([44] * rows))
 
 
+def run_thin_products(device, block_type):
+    weights, x, step = Weights(), Rows(Extent.ROWS, 1100), Builder()
+    step.product(weights.matrix(block_type, 45, x.width), x)
+    for rows in (1, 11):
+        run_on(device, weights, step.ops, {x: weights.normal(rows, x.width)}, chain([0] * rows))
+
+
 def run_experts(device, block_type):
     weights, step, (x, scores, out) = Weights(), Builder(), (Rows(Extent.ROWS, width) for width in (512, 3, 32))
     stack, choices = Stack(weights.matrix(block_type, 3 * 32, x.width), 3, 32), step.route(scores, 2)
@@ -82,6 +89,8 @@ def main():
     for block_type in TYPES:
         run_products(device, block_type)
         run_experts(device, block_type)
+        if block_type.is_float:
+            run_thin_products(device, block_type)
     for head_dim in HEAD_DIMS:
         run_model(device, head_dim)
     run_hybrid(device)

@@ -4,19 +4,20 @@ import pytest
 from engine import ModelFileError
 from engine.backends.cpu import abi
 from engine.backends.cpu.device import CpuDevice
-from engine.backends.cuda.launches import launches_of
 from engine.backends.oracle import OracleDevice
 from engine.files import ModelFile
 from engine.models.model import Model
 from engine.models.parts import Role
 from engine.programs import ops
-from engine.programs.operands import Format, Matrix
+from engine.programs.operands import PAGE_TOKENS, Format, Matrix
 from engine.programs.program import Shape
+from engine.units import MIB
 from tests.support.devices import cuda_device
 from tests.support.models import VOCAB_SIZE
 from tests.support.plain_qwen import plain_logits
 from tests.support.qwen import ARCHITECTURES, write_qwen
 from tests.support.reader import Reader, logits_of, mean_divergence
+from tests.support.stand_ins import QWEN36_27B, QWEN36_35B_A3B
 
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 70).tolist()
 INSTRUCTION_SETS = abi.instruction_sets(abi.load_library())
@@ -81,6 +82,14 @@ def test_other_ways_to_write_a_model_change_neither_its_logits_nor_its_size(tmp_
     assert sizes[0] == sizes[1]
 
 
+@pytest.mark.parametrize(
+    ("stand_in", "recurrent_mib", "token_bytes"), [(QWEN36_27B, 149.625, 65_536), (QWEN36_35B_A3B, 62.8125, 20_480)]
+)
+def test_a_real_hybrids_state_has_the_size_that_its_shapes_call_for(tmp_path, stand_in, recurrent_mib, token_bytes):
+    model = Model(ModelFile(stand_in.write(tmp_path, header_only=True)))
+    assert (model.recurrent_bytes, model.page_bytes) == (recurrent_mib * MIB, token_bytes * PAGE_TOKENS)
+
+
 def test_routed_experts_can_be_placed_on_their_own(tmp_path):
     model = Model(ModelFile(write_qwen(tmp_path / "model.gguf", "qwen35moe", weight_type="Q8_0", layers=2)))
     roles = [Role.EMBEDDING, *[Role.LAYER, Role.EXPERTS] * 2, Role.OUTPUT]
@@ -125,10 +134,3 @@ def test_routed_experts_can_be_placed_on_their_own(tmp_path):
 def test_a_model_that_is_not_understood_is_refused_with_the_file_and_the_defect(tmp_path, options, defect):
     with pytest.raises(ModelFileError, match=rf"odd\.gguf: .*{defect}"):
         Model(ModelFile(write_qwen(tmp_path / "odd.gguf", "qwen35moe", **options)))
-
-
-def test_a_hybrid_layer_with_experts_is_sixteen_launches(tmp_path):
-    sizes = [{"layers": layers, "attention_every": layers, "weight_type": "Q8_0"} for layers in (1, 2)]
-    paths = [write_qwen(tmp_path / f"{size['layers']}.gguf", "qwen35moe", **size) for size in sizes]
-    without, with_one = (launches_of(Model(ModelFile(path)).program(Shape(1, 1))) for path in paths)
-    assert len(with_one) - len(without) == 16

@@ -21,12 +21,12 @@ from engine.backends.cuda.modules import (
     weights_module,
 )
 from engine.programs import ops
-from engine.programs.operands import BLOCK_VALUES, MAX_DELTA_DIM, PANEL_ROWS, Rows
+from engine.programs.operands import BLOCK_VALUES, MAX_DELTA_DIM, PANEL_ROWS, Matrix, Rows
 from engine.programs.program import Program
 from engine.units import ceil_div
 
 WARP, THREADS = 32, 256
-NORM_THREADS, SAMPLE_THREADS = 512, 1024
+NORM_THREADS, THIN_THREADS, SAMPLE_THREADS = 512, 512, 1024
 TILE_THREADS, TILE_PANELS, TILE_ROWS, TILE_QUERIES = 128, 4, 48, 64
 MOST_SIBLINGS = 3
 FEW_ROWS = 64  # Up to this many leave a card idle, unless several blocks share each.
@@ -45,6 +45,10 @@ class Launch(NamedTuple):
 
 def launches_of(program: Program) -> list[Launch]:
     return list(_Lowering(program))
+
+
+def _is_thin(weight: Matrix) -> bool:
+    return weight.rows <= 512 and weight.columns >= 1024
 
 
 class _Lowering:
@@ -120,10 +124,12 @@ class _Lowering:
 
     def product(self, op: ops.Product) -> Launch:
         name, rows = op.weight.type.name, self.rows(op.x) * op.x.terms
-        threads, block_panels = THREADS, 1
+        siblings, threads, block_panels, panel_blocks = self.siblings(op), THREADS, 1, 1
         if op.weight.type.is_float:
             block_rows = 1 if rows == 1 else 8
             kernel = f"product_float<{name}, {block_rows}>"
+            if all(_is_thin(each.weight) for each in siblings):
+                kernel, threads, panel_blocks = f"product_thin<{name}, {block_rows}>", THIN_THREADS, 4
         elif rows <= 2:
             block_rows, kernel = rows, f"product_dp4a<{name}, {rows}>"
         elif rows <= FEW_ROWS:
@@ -132,11 +138,11 @@ class _Lowering:
         else:
             block_rows, kernel = TILE_ROWS, f"product_tiled<{name}>"
             threads, block_panels = TILE_THREADS, TILE_PANELS
-        siblings = self.siblings(op)
         # Blocks that read the same weights are neighbours, so that all but the first find them in the cache.
         grid = (
             ceil_div(rows, block_rows),
             sum(ceil_div(each.weight.rows, block_panels * PANEL_ROWS) for each in siblings),
+            panel_blocks,
         )
         fused = (*map(self.record, siblings), *[records.absent()] * (MOST_SIBLINGS - len(siblings)))
         return Launch(weights_module(op.weight.type), kernel, grid, threads, fused)

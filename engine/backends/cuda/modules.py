@@ -45,12 +45,12 @@ SHARED_MODULES = (COMMON, HEADS, DELTA_NET, ROUTING)  # The same for every weigh
 @cache
 def weights_module(block_type: BlockType) -> Module:
     if block_type.is_float:
-        variants = ["product_float<{}, 1>", "product_float<{}, 8>"]
+        variants = ["product_float<{}, 1>", "product_float<{}, 8>", "product_thin<{}, 1>", "product_thin<{}, 8>"]
     else:
         variants = ["product_dp4a<{}, 1>", "product_dp4a<{}, 2>", "product_tiled<{}>"]
         variants += ["product_mma<{}, 1>", "product_mma<{}, 2>", "product_mma<{}, 4>"]
     kernels = {variant.format(block_type.name): 0 for variant in ("embed<{}>", *variants)}
-    return Module(block_type.name, ("decoders.cuh", "embed.cu", "products.cu"), kernels)
+    return Module(block_type.name, ("decoders.cuh", "embed.cu", "products.cu", "thin_products.cu"), kernels)
 
 
 @cache

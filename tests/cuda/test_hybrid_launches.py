@@ -1,0 +1,43 @@
+"""How a hybrid with experts is cut into launches. Its logits are checked in tests/models."""
+
+from engine.backends.cuda.launches import launches_of
+from engine.files import ModelFile
+from engine.files.blocks import Q8_0
+from engine.models.model import Model
+from engine.programs.builder import Builder
+from engine.programs.operands import Extent, Recurrent, Rows
+from engine.programs.program import Shape, bucket, lay_out
+from engine.service import WARM_UP_ROWS
+from tests.support.devices import cuda_device
+from tests.support.qwen import write_qwen
+from tests.support.workbench import Weights
+
+
+def hybrid(folder, **sizes):
+    return Model(ModelFile(write_qwen(folder / f"{len(sizes)}.gguf", "qwen35moe", weight_type="Q8_0", **sizes)))
+
+
+def test_a_delta_net_layer_with_experts_is_sixteen_launches(tmp_path):
+    models = hybrid(tmp_path, layers=2), hybrid(tmp_path, layers=3, attention_every=3)
+    one, two = (launches_of(model.program(Shape(1, 1))) for model in models)
+    assert len(two) - len(one) == 16
+
+
+def test_warming_up_runs_every_kernel_that_any_step_can(tmp_path):
+    model = hybrid(tmp_path, layers=2, width=1024)
+    warming = [model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS]
+    cuda_device().warm_up(warming)
+    every = [model.program(Shape(rows, 1)) for rows in {bucket(rows) for rows in range(1, 600)}]
+    warmed, needed = (
+        {launch.kernel for each in programs for launch in launches_of(each)} for programs in (warming, every)
+    )
+    assert warmed >= needed > {"product_thin<F32, 1>", "delta_rule<32>", "expert_product<Q8_0, 2>"}
+
+
+def test_a_fused_delta_rule_writes_nothing_over_what_other_heads_still_read():
+    step, weights, (x, betas, alphas, gates) = Builder(), Weights(), (Rows(Extent.ROWS, n) for n in (96, 1, 1, 32))
+    out = step.delta_rule(x, betas, alphas, weights.vector([-1]), 32, Recurrent(32 * 32, 0))
+    step.input_for(weights.matrix(Q8_0, 1, 32), step.gated_norm(out, gates, weights.vector([1] * 32), 1e-6))
+    program = lay_out(step.ops, Shape(4, 0))
+    assert len(launches_of(program)) == 1
+    assert program.scratch_bytes == sum(map(program.shape.nbytes, program.offsets))
