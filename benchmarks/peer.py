@@ -3,9 +3,10 @@
 import ctypes
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import NewType, Self
 
 import llama_cpp as llama
 import numpy as np
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 from engine.files import cache, locate
 
 BATCH_TOKENS = 512
+
+Model = NewType("Model", int)  # An address in the library.
 
 _quiet = llama.llama_log_callback(lambda level, text, user_data: None)
 llama.llama_log_set(_quiet, None)
@@ -40,16 +43,33 @@ def q4_k_m(checkpoint: str) -> Path:
     return target
 
 
+@contextmanager
+def loaded(path: Path) -> Iterator[Model]:
+    if not (model := llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())):
+        raise RuntimeError(f"llama.cpp could not load {path}")
+    try:
+        yield model
+    finally:
+        llama.llama_model_free(model)
+
+
 class Peer:
-    def __init__(self, path: Path, threads: int, *, flash_attention: bool, sequences: int = 1) -> None:
-        self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
-        self._vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+    """One way to run a model. Several share its weights."""
+
+    def __init__(
+        self, model: Model, threads: int, *, flash_attention: bool, sequences: int = 1, f32_cache: bool = False
+    ) -> None:
+        self._vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         options = llama.llama_context_default_params()
         options.n_ctx, options.n_seq_max = 768 * sequences, sequences
         options.n_batch = options.n_ubatch = BATCH_TOKENS
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash_attention)
-        self._context = llama.llama_init_from_model(self._model, options)
+        if f32_cache:
+            options.type_k = options.type_v = llama.GGML_TYPE_F32
+        self._context = llama.llama_init_from_model(model, options)
+        if not self._context:
+            raise RuntimeError("llama.cpp could not make a context")
         self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
 
     def __enter__(self) -> Self:
@@ -58,7 +78,6 @@ class Peer:
     def __exit__(self, *error: object) -> None:
         llama.llama_batch_free(self._batch)
         llama.llama_free(self._context)
-        llama.llama_model_free(self._model)
 
     def logits(self, tokens: Sequence[int], chunk: int) -> NDArray[np.float32]:
         self._forget()

@@ -3,13 +3,12 @@
 import llama_cpp
 import numpy as np
 import pytest
-import torch
 import transformers
 
 from engine.files import ModelFile, locate
 from tests.files.checkpoints import write_checkpoint
+from tests.oracles.references import llama_cpp_logits, transformers_logits
 
-TOKENS = np.random.default_rng(0).integers(0, 256, 96).tolist()
 TRAINED = {"original_max_position_embeddings": 128}
 YARN = {"rope_type": "yarn", "factor": 4.0, **TRAINED}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
@@ -25,30 +24,13 @@ ROPE_AND_SHAPE_VARIANTS = [
 TEXTS = ["Hello world", "The year 2024 had 366 days.", "naïve 🦙 café\n\tend", "def f(x):\n        return x  # two"]
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "tiny"
-
-
-def llama_cpp_logits(path):
-    f32 = llama_cpp.GGML_TYPE_F32
-    model = llama_cpp.Llama(
-        str(path), n_ctx=128, n_threads=1, n_threads_batch=1, logits_all=True, type_k=f32, type_v=f32, verbose=False
-    )
-    model.eval(TOKENS)
-    return model.scores[: len(TOKENS)]
-
-
 @pytest.mark.parametrize("config", ROPE_AND_SHAPE_VARIANTS, ids=str)
 @pytest.mark.parametrize("resaved", [False, True])
 def test_logits_agree(folder, config, resaved):
     write_checkpoint(folder, config=config)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = transformers_logits(folder)
     if resaved:  # In today's spelling of the settings.
-        model.config.save_pretrained(folder)
-    with torch.no_grad():
-        expected = model(torch.tensor([TOKENS])).logits[0].numpy()
+        transformers.AutoConfig.from_pretrained(folder).save_pretrained(folder)
     np.testing.assert_allclose(llama_cpp_logits(locate(str(folder), "F32")), expected, atol=1e-4)
 
 

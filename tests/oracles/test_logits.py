@@ -3,16 +3,15 @@
 import gguf
 import numpy as np
 import pytest
-import torch
-import transformers
 
-from benchmarks.peer import Peer, q4_k_m
+from benchmarks.peer import Peer, loaded, q4_k_m
 from engine.backends.cpu.device import CpuDevice
 from engine.backends.oracle import OracleDevice
 from engine.files import ModelFile, locate
 from engine.text import Tokenizer
 from tests.files.checkpoints import write_checkpoint
-from tests.oracles.test_conversion import ROPE_AND_SHAPE_VARIANTS, TOKENS
+from tests.oracles.references import TOKENS, transformers_logits
+from tests.oracles.test_conversion import ROPE_AND_SHAPE_VARIANTS
 from tests.support.models import write_gguf
 from tests.support.reader import logits_of, mean_divergence
 
@@ -52,24 +51,10 @@ def tokens_of(path):
     return Tokenizer(ModelFile(path)).encode(TEXT)
 
 
-class F16Cache(transformers.DynamicCache):
-    """Keys and values rounded as Parkade's pages round them."""
-
-    def update(self, keys, values, *arguments, **options):
-        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
-
-
-def transformers_logits(source, tokens, cache=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    with torch.no_grad():
-        return model(torch.tensor([tokens]), past_key_values=cache).logits[0].numpy()
-
-
 @pytest.mark.parametrize("config", ROPE_AND_SHAPE_VARIANTS, ids=str)
-def test_random_checkpoints_match_transformers(tmp_path, monkeypatch, config):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    write_checkpoint(tmp_path / "tiny", config=config)
-    path, expected = locate(str(tmp_path / "tiny"), "F32"), transformers_logits(tmp_path / "tiny", TOKENS, F16Cache())
+def test_random_checkpoints_match_transformers(folder, config):
+    write_checkpoint(folder, config=config)
+    path, expected = locate(str(folder), "F32"), transformers_logits(folder, f16_cache=True)
     for device in (CpuDevice(), OracleDevice()):
         np.testing.assert_allclose(logits_of(path, device, TOKENS), expected, atol=1e-3)
 
@@ -92,7 +77,7 @@ def test_smollm2_is_as_close_to_llama_cpp_as_llama_cpp_is_to_itself(size, quant)
     path = quantised(size, quant)
     tokens = tokens_of(path)
     ours = logits_of(path, CpuDevice(), tokens)
-    with Peer(path, 2, flash_attention=True) as peer:  # Its default.
+    with loaded(path) as model, Peer(model, 2, flash_attention=True) as peer:  # Its default.
         batched, single = peer.logits(tokens, len(tokens)), peer.logits(tokens, 1)
     own_gap = mean_divergence(single, batched)
     gaps = [mean_divergence(ours, theirs) for theirs in (batched, single)]
@@ -112,7 +97,7 @@ def test_smollm2_is_closer_to_exact_arithmetic_than_llama_cpp_is(tmp_path, quant
     }
     settings = {key: file.metadata[key] for key in file.metadata if not key.startswith("tokenizer.")}
     exact = logits_of(write_gguf(tmp_path / "f32.gguf", settings, weights), OracleDevice(), tokens)
-    with Peer(path, 2, flash_attention=True) as peer:
+    with loaded(path) as model, Peer(model, 2, flash_attention=True) as peer:
         theirs = min(mean_divergence(peer.logits(tokens, chunk), exact) for chunk in (len(tokens), 1))
     ours = mean_divergence(logits_of(path, CpuDevice(), tokens), exact)
     print(f"\n135M {quant}: KL to exact arithmetic: Parkade {ours:.2e}, llama.cpp {theirs:.2e}")

@@ -1,0 +1,48 @@
+"""The models that `make bench` knows by name."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks.peer import q4_k_m
+from engine.files import cache, locate
+from engine.units import GIB
+from tests.support.stand_ins import QWEN3_30B_A3B, QWEN35_0_8B, QWEN36_27B, StandIn
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    find: Callable[[], Path]
+    budget_bytes: int | None = None  # For a model too large to be in memory twice.
+
+
+def _written(stand_in: StandIn) -> Path:
+    folder = cache.root() / "stand-ins" / hashlib.sha256(repr(stand_in).encode()).hexdigest()[:12]
+    if not (path := stand_in.paths(folder)[0]).exists():
+        cache.require_space(folder, sum(tensor.nbytes for tensor in stand_in.tensors()), "XDG_CACHE_HOME")
+        folder.mkdir(parents=True, exist_ok=True)
+        stand_in.write(folder)
+    return path
+
+
+# The vocabulary shrinks with the layers, so that the output matrix keeps its share of a step.
+_SIXTH_OF_30B = StandIn("Qwen3-30B-A3B-sixth-Q4_K_M", replace(QWEN3_30B_A3B.blueprint, layers=8, vocabulary=25_344))
+
+CASES = {
+    "360m": Case("SmolLM2-360M, Q8_0", partial(locate, "hf:HuggingFaceTB/SmolLM2-360M-Instruct")),
+    "1.7b": Case("SmolLM2-1.7B, Q4_K_M", partial(q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct")),
+    "hybrid": Case("Random weights in Qwen3.5-0.8B's shapes, Q4_K_M", partial(_written, QWEN35_0_8B)),
+    "moe": Case(
+        "Random weights in Qwen3-30B-A3B's shapes, with a sixth of its layers and vocabulary, Q4_K_M",
+        partial(_written, _SIXTH_OF_30B),
+    ),
+    "27b": Case("Random weights in Qwen3.6-27B's shapes, Q4_K_M", partial(_written, QWEN36_27B), 16 * GIB + GIB // 2),
+}
+USUAL = [name for name, case in CASES.items() if case.budget_bytes is None]
+
+
+def case_for(name: str) -> Case:
+    return CASES.get(name) or Case(name, partial(locate, name))
