@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from mmap import mmap
 
-from engine.files.blocks import BLOCK_TYPES, BlockType
+from engine.files.blocks import BLOCK_TYPES, PQ2_0, Q2_0, BlockType
 from engine.files.cursor import Cursor
 from engine.files.defects import Defect, quoted
 from engine.files.mapped import release
@@ -25,7 +25,8 @@ class Tensor:
     name: str
     type: BlockType
     shape: tuple[int, ...]  # In NumPy's order, [out, in]. Blocks run along the last axis.
-    offset: int  # In bytes, from the start of the file.
+    offset: int  # In bytes, from the start of its file.
+    part: int = 0  # Which file of a split model holds it.
 
     @property
     def nbytes(self) -> int:
@@ -66,11 +67,12 @@ def read_header(data: mmap) -> tuple[Metadata, dict[str, Tensor]]:
         raise Defect(f"corrupt metadata: the header claims {key_count:,} keys and {tensor_count:,} tensors")
 
     metadata = Metadata(data, _index_keys(cursor, key_count))
-    _refuse_split(metadata)
     alignment = _alignment(metadata)
     listed = _read_tensors(cursor, tensor_count, alignment)
     data_start = cursor.position + -cursor.position % alignment
     tensors = {name: replace(tensor, offset=data_start + tensor.offset) for name, tensor in listed.items()}
+    if _has_prism_layout(tensors, len(data), alignment):
+        tensors |= {name: replace(tensor, type=PQ2_0) for name, tensor in tensors.items() if tensor.type is Q2_0}
     _check_extents(tensors, len(data))
     release(data, 0, cursor.position)
     return metadata, tensors
@@ -104,15 +106,6 @@ def _index_keys(cursor: Cursor, count: int) -> dict[str, int]:
         cursor.subject = f"key {quoted(key)}"
         cursor.skip_value()
     return positions
-
-
-def _refuse_split(metadata: Metadata) -> None:
-    parts = metadata.get("split.count")
-    if isinstance(parts, int) and parts > 1:
-        raise Defect(
-            f"one of {parts} parts of a split model, which is not supported; "
-            "join them with `llama-gguf-split --merge FIRST_PART OUTPUT`"
-        )
 
 
 def _alignment(metadata: Metadata) -> int:
@@ -159,6 +152,17 @@ def _block_type(type_id: int, subject: str) -> BlockType:
     kind = f"unsupported type {names[type_id]}" if type_id in names else f"unknown type {type_id}"
     supported = ", ".join(block_type.name for block_type in BLOCK_TYPES)
     raise Defect(f"{subject} has the {kind}; the supported types are {supported}")
+
+
+def _has_prism_layout(tensors: Mapping[str, Tensor], file_bytes: int, alignment: int) -> bool:
+    """Id 42 has two layouts, and nothing says which. Prism's is the smaller, so the room left for a tensor tells."""
+    starts = sorted(tensor.offset for tensor in tensors.values())
+    room_bytes = {start: end - start for start, end in pairwise([*starts, file_bytes])}
+    disputed = [(tensor, room_bytes[tensor.offset]) for tensor in tensors.values() if tensor.type is Q2_0]
+    return any(room < tensor.nbytes for tensor, room in disputed) and not any(
+        tensor.shape[-1] % PQ2_0.block_weights or room >= replace(tensor, type=PQ2_0).nbytes + alignment
+        for tensor, room in disputed
+    )
 
 
 def _check_extents(tensors: Mapping[str, Tensor], file_bytes: int) -> None:

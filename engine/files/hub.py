@@ -10,6 +10,7 @@ from engine.files.cache import require_space
 from engine.files.convert import checkpoint, convert_once, describe_model, target_type
 from engine.files.defects import Defect
 from engine.files.progress import announce
+from engine.files.split import part_names
 
 # A plain download streams through one small buffer. The Xet client's buffers are outside any budget of ours.
 os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
@@ -19,7 +20,6 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 LISTING_TIMEOUT_S = 15
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 NOT_A_MODEL = re.compile(r"(^|[-_.])mmproj|(^|[-_.])imatrix\.gguf$", re.IGNORECASE)
-SPLIT_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ def fetch_model(repository: Repository, quant: str | None, convert_to: str | Non
     files = repository.file_bytes.keys()
     ggufs = sorted(file for file in files if file.lower().endswith(".gguf") and not NOT_A_MODEL.search(_base(file)))
     if not convert_to and (chosen := _choose_gguf(ggufs, quant)):
-        repository.download([chosen])
+        if missing := [part for part in part_names(chosen) if part not in files]:
+            raise Defect(repository.unreachable or f"the repository lacks {missing[0]}, a part of this split model")
+        repository.download(part_names(chosen))
         return repository.folder / chosen
     if checkpoint.is_among(files):
         return _fetch_checkpoint(repository, convert_to or quant)
@@ -86,19 +88,25 @@ def _fetch_checkpoint(repository: Repository, type_name: str | None) -> Path:
 
 
 def _choose_gguf(ggufs: Collection[str], quant: str | None) -> str | None:
-    whole = [file for file in ggufs if not SPLIT_PART.search(file)]
     for wanted in [quant] if quant else DEFAULT_QUANTS:
-        if matches := _matching(whole, wanted):
-            return matches[0] if len(matches) == 1 else None
-    return whole[0] if len(whole) == 1 and not quant else None
+        if matches := _models(_matching(ggufs, wanted)):
+            whole = [file for file in matches if part_names(file) == [file]]  # Some makers offer a model both ways.
+            return _only(whole or matches)
+    return None if quant else _only(_models(ggufs))
 
 
 def _why_none_chosen(ggufs: Collection[str], quant: str | None) -> str:
-    candidates = (_matching(ggufs, quant) if quant else None) or ggufs
-    if all(SPLIT_PART.search(file) for file in candidates):
-        return "this model is split into parts, which is not supported; join them with `llama-gguf-split --merge`"
-    choices = ", ".join(_base(file) for file in candidates if not SPLIT_PART.search(file))
+    choices = ", ".join(map(_base, _models((_matching(ggufs, quant) if quant else None) or ggufs)))
     return f"no single file matches {quant or ' or '.join(DEFAULT_QUANTS)}; after a colon, name one of {choices}"
+
+
+def _models(files: Iterable[str]) -> list[str]:
+    """A file for each model: the first part stands for a split one."""
+    return list(dict.fromkeys(part_names(file)[0] for file in files))
+
+
+def _only(files: list[str]) -> str | None:
+    return files[0] if len(files) == 1 else None
 
 
 def _matching(files: Iterable[str], quant: str) -> list[str]:

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.files.defects import Defect, blamed_on, quoted
-from engine.files.header import Tensor, read_header
-from engine.files.mapped import map_file, release
+from engine.files.header import Tensor
+from engine.files.mapped import release
+from engine.files.split import joined_tensors, open_parts
 
 SLICE_BYTES = 4 << 20
 
@@ -23,6 +24,7 @@ REQUIRED: Never = cast(Never, object())  # No default. Being Never, it adds noth
 class ModelFile:
     """Opening reads and checks the header alone. Every defect is a ModelFileError that names the file.
 
+    Any part of a split model opens the whole of it.
     The getters return their default when the key is absent. With no default, the key is required.
     """
 
@@ -30,10 +32,9 @@ class ModelFile:
     tensors: Mapping[str, Tensor]
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self.path = Path(path)
-        with blamed_on(self.path):
-            self._data = map_file(self.path)
-            self.metadata, self.tensors = read_header(self._data)
+        self._parts = open_parts(Path(path))
+        self.path, self.metadata = self._parts[0].path, self._parts[0].metadata
+        self.tensors = joined_tensors(self._parts)
 
     def integer(self, key: str, default: int | Default = REQUIRED) -> int | Default:
         return self._get(key, default, "an integer", lambda value: value if type(value) is int else None)
@@ -64,13 +65,13 @@ class ModelFile:
         """
         row_bytes = tensor.type.row_bytes(tensor.shape[-1])
         step_bytes = max(1, SLICE_BYTES // (row_bytes * multiple_of)) * multiple_of * row_bytes
-        end = tensor.offset + tensor.nbytes
+        data, end = self._parts[tensor.part].data, tensor.offset + tensor.nbytes
         for start in range(tensor.offset, end, step_bytes):
             stop = min(start + step_bytes, end)
             try:
-                yield np.frombuffer(self._data, np.uint8, stop - start, start).reshape(-1, row_bytes)
+                yield np.frombuffer(data, np.uint8, stop - start, start).reshape(-1, row_bytes)
             finally:
-                release(self._data, start, stop)
+                release(data, start, stop)
 
     def _get(self, key: str, default: Default, expected: str, accept: Callable[[Any], Value | None]) -> Value | Default:
         with blamed_on(self.path):

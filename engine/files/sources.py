@@ -6,6 +6,7 @@ from pathlib import Path
 
 from engine.files import cache
 from engine.files.defects import Defect, blamed_on
+from engine.files.split import part_names
 
 HUB_NAME = re.compile(r"hf:(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
 
@@ -46,7 +47,7 @@ def _on_hub(name: str, convert_to: str | None) -> Path:
         raise Defect(f"the name asks for {quant}, but the conversion type is {convert_to}; give only one")
 
     request = f"{name} as {convert_to.upper()}" if convert_to else name
-    if path := cache.recall(request):
+    if (path := cache.recall(request)) and all(path.with_name(part).exists() for part in part_names(path.name)):
         return path
 
     from engine.files.hub import fetch_model, open_repository

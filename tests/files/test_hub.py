@@ -119,7 +119,8 @@ def test_one_gguf_is_chosen_and_downloaded(hub, files, suffix, chosen):
         (["a-F16.gguf", "a-Q5_0.gguf"], "", "name one of a-F16.gguf, a-Q5_0.gguf"),
         (["a-F16.gguf"], ":Q8_0", "no single file matches Q8_0; after a colon, name one of a-F16.gguf"),
         (["a-Q8_0.gguf", "b-Q8_0.gguf", "b-F16.gguf"], ":q8_0", "name one of a-Q8_0.gguf, b-Q8_0.gguf"),
-        ([*SPLIT, "t-Q8_0.gguf"], ":Q4_K_M", "llama-gguf-split --merge"),
+        ([SPLIT[1], "t-Q8_0.gguf"], ":Q4_K_M", f"the repository lacks {SPLIT[0]}"),
+        ([*SPLIT, "t-Q8_0.gguf"], ":F16", f"name one of {SPLIT[0]}, t-Q8_0.gguf"),
         (["config.json", "pytorch_model.bin"], "", "neither a GGUF file nor a safetensors checkpoint"),
     ],
 )
@@ -163,6 +164,16 @@ def test_a_deleted_file_is_fetched_again(hub, tmp_path):
     locate("hf:acme/tiny")
     shutil.rmtree(tmp_path / "hub")
     assert locate("hf:acme/tiny").read_text() == "t-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize("suffix", ["", ":q4_k_m", f":{SPLIT[1]}"])
+def test_every_part_of_a_split_model_is_fetched_and_kept_whole(hub, suffix):
+    parts = [f"Q4_K_M/{name}" for name in SPLIT]
+    hub.offer_ggufs(*parts, "t-Q8_0.gguf")
+    first = locate(f"hf:acme/tiny{suffix}")
+    assert (first.read_text(), hub.downloads) == (parts[0], parts)
+    first.with_name(SPLIT[1]).unlink()
+    assert locate(f"hf:acme/tiny{suffix}").with_name(SPLIT[1]).read_text() == parts[1]
 
 
 def test_files_at_hand_serve_while_the_hub_is_away(hub):

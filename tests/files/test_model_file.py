@@ -5,12 +5,15 @@ from gguf import GGUFValue
 from gguf import GGUFValueType as Type
 
 from engine.files import ModelFile
-from engine.files.blocks import BLOCK_TYPES, Q8_0
+from engine.files.blocks import BLOCK_TYPES, PQ2_0, Q2_0, Q8_0
+from engine.files.decoding import dequantise
 from tests.files.probes import PEAK_RISE, linux_only, refusal, run_python, weights_of
 from tests.support.models import EOS, VOCAB_SIZE, random_blocks, write_gguf, write_llama, write_scripted
 
+KNOWN_TO_GGUF = [block_type for block_type in BLOCK_TYPES if block_type not in (Q2_0, PQ2_0)]
 
-@pytest.mark.parametrize("block_type", BLOCK_TYPES, ids=lambda block_type: block_type.name)
+
+@pytest.mark.parametrize("block_type", KNOWN_TO_GGUF, ids=lambda block_type: block_type.name)
 def test_reads_what_the_gguf_package_reads(tmp_path, block_type):
     path = write_llama(tmp_path / "m.gguf", layers=1, width=256, ffn=512, weight_type=block_type.name, biases=True)
     ours, theirs = ModelFile(path), gguf.GGUFReader(path)
@@ -121,7 +124,7 @@ def test_reads_a_vocabulary_written_by_llama_cpp(shared):
 @pytest.mark.parametrize("block_type", BLOCK_TYPES, ids=lambda block_type: block_type.name)
 def test_random_blocks_have_the_asked_spread(block_type):
     blocks = random_blocks(block_type, 64, 512, np.random.default_rng(0), deviation=0.05)
-    weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType(block_type.gguf_id))
+    weights = dequantise(blocks, block_type)
     assert weights.std() == pytest.approx(0.05, rel=0.15)
     assert abs(weights.mean()) < 0.005
 

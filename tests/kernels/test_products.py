@@ -2,10 +2,12 @@ import gguf
 import numpy as np
 import pytest
 
-from engine.files.blocks import BF16, BLOCK_TYPES, F16, Q8_0
+from engine.files.blocks import BF16, BLOCK_TYPES, F16, MXFP4, Q8_0
 from engine.programs import ops
 from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Format, Rows
+from tests.support.devices import is_cuda
+from tests.support.models import SCALES
 from tests.support.workbench import Weights, assert_close, beside_oracle, chain, run_on
 
 every_type = pytest.mark.parametrize("block_type", BLOCK_TYPES, ids=lambda block_type: block_type.name)
@@ -47,9 +49,12 @@ def test_a_product_adds_its_bias_and_the_residual(device, block_type):
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_integer_sums_do_not_overflow(device, block_type, fill):
     blocks = np.full((32, block_type.block_bytes), fill, np.uint8)
-    scales_at = {"Q6_K": [208], "Q4_0": [0], "Q5_0": [0], "Q8_0": [0]}.get(block_type.name, [0, 2])
-    for at in scales_at:
-        blocks[:, at : at + 2] = np.array([2**-6], np.float16).view(np.uint8)
+    if block_type is MXFP4:
+        blocks[:, 0] = 122
+    else:
+        at, _, centre = SCALES[block_type.name]
+        scales = np.array([2**-6] if centre is None else [2**-6, 2**-6], np.float16).view(np.uint8)
+        blocks[:, at : at + len(scales)] = scales
     weights = Weights()
     x = Rows(Extent.ROWS, block_type.block_weights)
     program = product(weights.matrix(block_type, 32, x.width, blocks), x)
@@ -71,7 +76,7 @@ def test_a_row_gets_the_same_bits_alone_and_among_others(device, block_type):
 @every_type
 def test_an_embedding_is_the_gguf_packages_decoding_of_its_row(device, block_type):
     weights = Weights()
-    table = weights.matrix(block_type, 77, width_of(block_type, 2))
+    table = weights.matrix(block_type, 77, width_of(block_type, 5))  # Enough to meet every entry of a grid.
     program = [ops.Embed(table, Rows(Extent.ROWS, table.columns))]
     assert_close(*beside_oracle(device, weights, program, {}, chain([76, *range(77), 0])), tolerance=2e-7)
 
@@ -83,6 +88,15 @@ def test_every_16_bit_float_is_widened_exactly(device, block_type):
     program = [ops.Embed(table, Rows(Extent.ROWS, 1024))]
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(*beside_oracle(device, weights, program, {}, chain(range(64))))
+
+
+def test_every_exponent_of_mxfp4_is_decoded(device):
+    """But for the two subnormal ones on CUDA, which takes them for zero."""
+    weights, first = Weights(), 2 if is_cuda(device) else 0
+    blocks = np.full((256, MXFP4.block_bytes), 0x91, np.uint8)  # The smallest level, with both signs.
+    blocks[:, 0] = np.arange(256)
+    program = [ops.Embed(weights.matrix(MXFP4, 256, 32, blocks), Rows(Extent.ROWS, 32))]
+    np.testing.assert_array_equal(*beside_oracle(device, weights, program, {}, chain(range(first, 256))))
 
 
 @pytest.mark.parametrize("rows", [1, 5, 67])

@@ -5,7 +5,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from engine.files.blocks import BLOCK_TYPES, Q4_K, Q5_K, Q6_K
+from engine.files.blocks import BLOCK_TYPES, MXFP4
 
 CHATML = (
     "{% for message in messages %}"
@@ -26,17 +26,31 @@ VOCAB_SIZE = 256 + len(CONTROL_TOKENS) + len(MERGES)
 TYPES_BY_NAME = {block_type.name: block_type for block_type in BLOCK_TYPES}
 BYTE_LETTERS = gguf.vocab.bytes_to_unicode()
 
-# For each quantised type: where a block keeps its f16 scale, the scale at which random bits give weights of
-# deviation near 1, and the offset (the f16 after the scale) that centres them, as a multiple of the scale.
+ENCODABLE = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4")  # By the gguf package.
+
+# For each type with an f16 scale: where a block keeps it, the scale at which random bits give weights of deviation
+# near 1, and the offset (the f16 after the scale) that centres them, as a multiple of the scale.
 SCALES = {
     "Q4_0": (0, 1 / 4.6, None),
     "Q4_1": (0, 1 / 4.6, -7.5),
     "Q5_0": (0, 1 / 9.2, None),
     "Q5_1": (0, 1 / 9.2, -15.5),
     "Q8_0": (0, 1 / 74, None),
+    "Q2_K": (80, 1 / 14, 1.5),
+    "Q3_K": (108, 1 / 43, None),
     "Q4_K": (0, 1 / 260, 7.5),
     "Q5_K": (0, 1 / 530, 15.5),
     "Q6_K": (208, 1 / 1370, None),
+    "IQ2_XXS": (0, 1 / 55, None),
+    "IQ2_XS": (0, 1 / 57, None),
+    "IQ2_S": (0, 1 / 57, None),
+    "IQ3_XXS": (0, 1 / 145, None),
+    "IQ3_S": (0, 1 / 145, None),
+    "IQ4_NL": (0, 1 / 68, None),
+    "IQ4_XS": (0, 1 / 1250, None),
+    "Q1_0": (0, 1, None),
+    "Q2_0": (0, 1 / 1.2, None),
+    "PQ2_0": (0, 1 / 1.2, None),
 }
 
 
@@ -46,8 +60,12 @@ def random_blocks(block_type, rows, columns, rng, deviation=1.0):
         return _encode(rng.normal(0, deviation, (rows, columns)), block_type)
     count = rows * columns // block_type.block_weights
     blocks = rng.integers(0, 256, (count, block_type.block_bytes), np.uint8)
+    spread = deviation * rng.uniform(0.5, 1.5, (count, 1))
+    if block_type is MXFP4:
+        blocks[:, :1] = 128 + np.rint(np.log2(spread / 5.9))
+        return blocks.reshape(rows, -1)
     at, unit, centre = SCALES[block_type.name]
-    scales = deviation * unit * rng.uniform(0.5, 1.5, (count, 1))
+    scales = unit * spread
     if centre is None:
         fields = scales * rng.choice([-1, 1], (count, 1))  # Real quantisers write scales of both signs.
     else:
@@ -103,7 +121,7 @@ def write_llama(
 
     def matrix(rows, columns):
         assert columns % block_type.block_weights == 0, f"rows of {columns} are not whole {weight_type} blocks"
-        if block_type in (Q4_K, Q5_K, Q6_K):  # The gguf package cannot encode these.
+        if weight_type not in ENCODABLE:
             return random_blocks(block_type, rows, columns, rng, columns**-0.5), block_type
         return _encode(rng.normal(0, columns**-0.5, (rows, columns)), block_type), block_type
 
@@ -173,7 +191,10 @@ def write_gguf(path, metadata, tensors):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
-            writer.add_tensor(name, tensor[0], raw_dtype=gguf.GGMLQuantizationType(tensor[1].gguf_id))
+            # As signed bytes, so that the writer takes the shape on trust: it does not know every type.
+            blocks, block_type = tensor
+            shape = (*blocks.shape[:-1], blocks.shape[-1] // block_type.block_bytes * block_type.block_weights)
+            writer.add_tensor(name, blocks.view(np.int8), raw_shape=shape, raw_dtype=block_type.gguf_id)
         elif tensor is not None:
             writer.add_tensor(name, np.ascontiguousarray(tensor, np.float32))
     writer.write_header_to_file()

@@ -1,11 +1,15 @@
 """The compiled kernels, and the Step of native/program.h."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_uint32, c_void_p
 from importlib.util import find_spec
+
+import numpy as np
 
 from engine.backends.records import Op
 from engine.errors import StartupError
+from engine.files.blocks import BlockType
+from engine.files.decoding import grid_of
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # Fastest first.
 
@@ -37,3 +41,11 @@ def load_library(path: str | None = None) -> ctypes.CDLL:
 def instruction_sets(library: ctypes.CDLL) -> list[str]:
     """Those that this processor can run."""
     return [name for name in INSTRUCTION_SETS if library.kernels_for(name.encode())]
+
+
+def fill_grid(library: ctypes.CDLL, block_type: BlockType) -> None:
+    """Hand over a type's grid, packed as native/grid_decoders.h says."""
+    grid = grid_of(block_type)
+    ranks, places = np.searchsorted(np.unique(grid), grid), np.arange(grid.shape[1])
+    entries = (ranks << (places % 4 * 8 + places // 4 * 4)).sum(axis=1)
+    (c_uint32 * len(grid)).in_dll(library, f"grid_{block_type.name.lower()}")[:] = entries.tolist()

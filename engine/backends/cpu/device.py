@@ -55,6 +55,8 @@ class CpuDevice(HostDevice):
         self.description = f"cpu ({instruction_set}, {self._threads} threads)"
 
     def upload(self, weight: Weight, slices: Iterable[NDArray[np.uint8]], buffer: Buffer) -> None:
+        if isinstance(weight, Matrix) and weight.type.has_grid:
+            abi.fill_grid(self._library, weight.type)
         address = buffer.address + weight.offset
         for rows in map(np.ascontiguousarray, slices):
             if isinstance(weight, Matrix):

@@ -6,6 +6,7 @@ from functools import cache
 from importlib.resources import files
 
 from engine.files.blocks import BLOCK_TYPES, BlockType
+from engine.files.decoding import grid_of
 from engine.programs.operands import PAGE_TOKENS
 from engine.units import KIB
 
@@ -19,12 +20,13 @@ class Module:
     name: str
     files: tuple[str, ...]
     kernels: Mapping[str, int]  # Each one's name expression, and its bytes of dynamic shared memory.
+    preamble: str = ""
 
     @property
     def source(self) -> str:
         """Pasted together, because CuPy's cache does not notice a change in a file that is included."""
         folder = files(__package__) / "kernels"
-        return "".join(
+        return self.preamble + "".join(
             f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in ("ptx.cuh", "step.cuh", *self.files)
         )
 
@@ -50,7 +52,15 @@ def weights_module(block_type: BlockType) -> Module:
         variants = ["product_dp4a<{}, 1>", "product_dp4a<{}, 2>", "product_tiled<{}>"]
         variants += ["product_mma<{}, 1>", "product_mma<{}, 2>", "product_mma<{}, 4>"]
     kernels = {variant.format(block_type.name): 0 for variant in ("embed<{}>", *variants)}
-    return Module(block_type.name, ("decoders.cuh", "embed.cu", "products.cu", "thin_products.cu"), kernels)
+    decoders = ("decoders.cuh", "grid_decoders.cuh") if block_type.has_grid else ("decoders.cuh",)
+    sources = (*decoders, "embed.cu", "products.cu", "thin_products.cu")
+    return Module(block_type.name, sources, kernels, _grid_source(block_type))
+
+
+def _grid_source(block_type: BlockType) -> str:
+    if not block_type.has_grid:
+        return ""
+    return f"__device__ const unsigned GRID[] = {{{', '.join(map(hex, grid_of(block_type).view('<u4').flat))}}};\n"
 
 
 @cache

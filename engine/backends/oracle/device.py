@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, assert_never
 
 import numpy as np
-from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 from engine.backends.device import Bindings, HostDevice
 from engine.backends.oracle.delta_net import convolve, delta_rule, sigmoid
 from engine.backends.oracle.sampling import sample
+from engine.files.decoding import dequantise
 from engine.memory.host import HostBuffer
 from engine.memory.ledger import Buffer
 from engine.programs import ops
@@ -216,7 +216,7 @@ class _Step:
 
     def matrix(self, matrix: Matrix, chosen_rows: list[int] | None = None) -> Array:
         raw = _view(self.bindings.weights[matrix.group], matrix.offset, matrix.tensor.nbytes).reshape(matrix.rows, -1)
-        return dequantize(raw if chosen_rows is None else raw[chosen_rows], GGMLQuantizationType(matrix.type.gguf_id))
+        return dequantise(raw if chosen_rows is None else raw[chosen_rows], matrix.type)
 
     def page(self, kv: PagedKV, row: Row, index: int) -> Array:
         """[token, key or value, head, dimension]"""

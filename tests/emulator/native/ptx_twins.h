@@ -3,6 +3,7 @@
 #include "simt.h"
 
 #define DEV SIMT_INLINE
+#define DEV_BULKY __attribute__((noinline))
 
 DEV unsigned char* dynamic_shared() { return simt::dynamic_shared_memory; }
 

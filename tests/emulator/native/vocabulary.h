@@ -46,6 +46,15 @@ SIMT_INLINE void sincospif(float half_turns, float* sine, float* cosine) {
     *sine = __builtin_sin(angle), *cosine = __builtin_cos(angle);
 }
 
+SIMT_INLINE int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+SIMT_INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned nibbles) {
+    typedef char Bytes __attribute__((vector_size(16)));
+    unsigned spread = (nibbles & 0x77) | (nibbles & 0x7700) << 8;
+    spread = (spread | spread << 4) & 0x07070707;
+    return ((simt::Quad)__builtin_ia32_pshufb128((Bytes)simt::Quad{low, high}, (Bytes)simt::Quad{spread}))[0];
+}
+
 SIMT_INLINE int __dp4a(int a, int b, int sum) {
     typedef char Bytes __attribute__((vector_size(16)));
     auto widened = [](int word) { return __builtin_ia32_pmovsxbw128((Bytes)simt::Quad{(simt::Word)word}); };

@@ -14,8 +14,7 @@ typedef struct {
 // 32 consecutive weights of each row, one to a byte.
 typedef struct {
     Words q[8];
-    Floats scale[2];  // The second is only for types with a scale per half.
-    Floats offset;
+    Floats scale[2], offset[2];  // The second of each is only for types with a scale per half.
 } Group;
 
 typedef Group Decoder(Block block, int group);
@@ -31,6 +30,20 @@ INLINE Halves half_at(Block block, int byte) {
     return load_halves(block.panel_block + byte * PANEL_ROWS + 2 * block.first_row);
 }
 
+// `count` bits, from bit `first` of the words that start at `byte`. They do not straddle two words.
+INLINE Words bits_at(Block block, int byte, int first, int count) {
+    return word_at(block, byte + first / 32 * 4) >> first % 32 & ((1u << count) - 1);
+}
+
+// The multiplication sends each of four neighbouring bits to a byte of its own, at bit `to`.
+INLINE Words bit_per_byte(Words nibble, int to) { return nibble * (0x00204081u << to) & EACH_BYTE(1u << to); }
+
+INLINE Words shift_bit(Words words, int from, int to) {
+    return from > to ? words >> (from - to) : words << (to - from);
+}
+
+INLINE Floats times(Floats factor, Words integer) { return factor * TO(Floats, (Ints)integer); }
+
 INLINE Floats decode_f32(Block block) { return (Floats)word_at(block, 0); }
 INLINE Floats decode_f16(Block block) { return widen(half_at(block, 0)); }
 INLINE Floats decode_bf16(Block block) { return (Floats)(TO(Words, half_at(block, 0)) << 16); }
@@ -38,12 +51,11 @@ INLINE Floats decode_bf16(Block block) { return (Floats)(TO(Words, half_at(block
 // An f16 scale, perhaps an f16 offset, perhaps a word of fifth bits, then 16 bytes: low nibbles first, then high.
 INLINE Group decode_nibbles(Block block, bool has_offset, bool has_fifth_bits) {
     Group group = {.scale = {widen(half_at(block, 0))}};
-    if (has_offset) group.offset = widen(half_at(block, 2));
+    if (has_offset) group.offset[0] = widen(half_at(block, 2));
     int fifth_bits_at = has_offset ? 4 : 2, nibbles_at = fifth_bits_at + (has_fifth_bits ? 4 : 0);
     UNROLL for (int word = 0; word < 8; word++) {
         group.q[word] = word_at(block, nibbles_at + word % 4 * 4) >> word / 4 * 4 & EACH_BYTE(15);
-        if (has_fifth_bits)  // The multiplication sends each of four neighbouring bits to a byte of its own.
-            group.q[word] |= (word_at(block, fifth_bits_at) >> 4 * word & 15) * 0x02040810 & EACH_BYTE(16);
+        if (has_fifth_bits) group.q[word] |= bit_per_byte(bits_at(block, fifth_bits_at, 4 * word, 4), 4);
     }
     return group;
 }
@@ -60,24 +72,53 @@ INLINE Group decode_q8_0(Block block, ONLY_GROUP) {
     return group;
 }
 
+// In Q2_K and Q3_K, four groups share 32 bytes, with two bits of each.
+INLINE Words two_bits(Block block, int byte, int index, int word) {
+    return word_at(block, byte + index / 4 * 32 + 4 * word) >> index % 4 * 2 & EACH_BYTE(3);
+}
+
+// A byte for each 16 weights, with a scale below and a minimum above; 64 bytes of weights; two f16 factors.
+INLINE Group decode_q2_k(Block block, int index) {
+    Group group;
+    UNROLL for (int word = 0; word < 8; word++) group.q[word] = two_bits(block, 16, index, word);
+    UNROLL for (int run = 0; run < 2; run++) {
+        group.scale[run] = times(widen(half_at(block, 80)), bits_at(block, 0, 16 * index + 8 * run, 4));
+        group.offset[run] = -times(widen(half_at(block, 82)), bits_at(block, 0, 16 * index + 8 * run + 4, 4));
+    }
+    return group;
+}
+
+// 32 bytes of third bits; 64 of the low two; sixteen 6-bit scales, as 8 bytes of nibbles and 4 of top bits; a factor.
+INLINE Group decode_q3_k(Block block, int index) {
+    Group group = {0};
+    UNROLL for (int word = 0; word < 8; word++)
+        group.q[word] =
+            two_bits(block, 32, index, word) | (shift_bit(word_at(block, 4 * word), index, 2) & EACH_BYTE(4));
+    UNROLL for (int run = 0; run < 2; run++) {
+        int number = 2 * index + run;
+        Words low = bits_at(block, 96, number % 8 * 8 + number / 8 * 4, 4);
+        Words high = bits_at(block, 104, number % 4 * 8 + number / 4 * 2, 2);
+        group.scale[run] = times(widen(half_at(block, 108)), (low | high << 4) - 32);
+    }
+    return group;
+}
+
 // Q4_K and Q5_K begin alike: two f16 factors, then 12 bytes with a 6-bit scale and minimum for each of 8 groups.
 // Groups 0 to 3 have a byte each. Groups 4 to 7 have a nibble, and the two spare bits of those bytes.
 INLINE Floats six_bit_factor(Block block, int index, int which) {
     Words own = word_at(block, 4 + 4 * which), nibbles = word_at(block, 12) >> 4 * which;
     Words bytes = index < 4 ? own : (nibbles & EACH_BYTE(15)) | (own >> 2 & EACH_BYTE(48));
-    return widen(half_at(block, 2 * which)) * TO(Floats, (Ints)(bytes >> index % 4 * 8 & 63));
+    return times(widen(half_at(block, 2 * which)), bytes >> index % 4 * 8 & 63);
 }
 
 INLINE Group decode_k_nibbles(Block block, int index, int nibbles_at) {
-    Group group = {.scale = {six_bit_factor(block, index, 0)}, .offset = -six_bit_factor(block, index, 1)};
+    Group group = {.scale = {six_bit_factor(block, index, 0)}, .offset = {-six_bit_factor(block, index, 1)}};
     UNROLL for (int word = 0; word < 8; word++)
         group.q[word] = word_at(block, nibbles_at + index / 2 * 32 + 4 * word) >> index % 2 * 4 & EACH_BYTE(15);
     return group;
 }
 
 INLINE Group decode_q4_k(Block block, int index) { return decode_k_nibbles(block, index, 16); }
-
-INLINE Words shift_bit(Words words, int from, int to) { return from > to ? words >> (from - to) : words << (to - from); }
 
 INLINE Group decode_q5_k(Block block, int index) {
     Group group = decode_k_nibbles(block, index, 48);
@@ -102,3 +143,51 @@ INLINE Group decode_q6_k(Block block, int index) {
     }
     return group;
 }
+
+// 16 bytes, low nibbles first, that choose among 16 unevenly spaced levels.
+INLINE Group decode_levels(Block block, int byte, Levels levels, Floats scale) {
+    Group group = {.scale = {scale}};
+    UNROLL for (int word = 0; word < 8; word++)
+        group.q[word] = look_up(levels, word_at(block, byte + word % 4 * 4) >> word / 4 * 4 & EACH_BYTE(15));
+    return group;
+}
+
+#define IQ4_LEVELS ((Levels){-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113} + 128)
+
+INLINE Group decode_iq4_nl(Block block, ONLY_GROUP) {
+    return decode_levels(block, 2, IQ4_LEVELS, widen(half_at(block, 0)));
+}
+
+// An f16 factor; eight 6-bit scales, as 2 bytes of top bits and 4 of nibbles; then the groups.
+INLINE Group decode_iq4_xs(Block block, int index) {
+    Words low = bits_at(block, 4, 4 * index, 4), high = TO(Words, half_at(block, 2)) >> 2 * index & 3;
+    return decode_levels(block, 8 + 16 * index, IQ4_LEVELS, times(widen(half_at(block, 0)), (low | high << 4) - 32));
+}
+
+// A byte of exponent, then 4-bit floats. Their values are doubled to make them whole, so the scale is 2^(byte - 128).
+INLINE Group decode_mxfp4(Block block, ONLY_GROUP) {
+    Words exponent = load_bytes(block.panel_block + block.first_row);
+    Floats scale = choose(exponent < 2, (Floats)((exponent + 1) << 21), (Floats)((exponent - 1) << 23));
+    return decode_levels(block, 1, (Levels){0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12} + 16, scale);
+}
+
+// An f16 scale, then a bit for each weight: its sign.
+INLINE Group decode_q1_0(Block block, int index) {
+    Group group = {.scale = {widen(half_at(block, 0))}};
+    UNROLL for (int word = 0; word < 8; word++)
+        group.q[word] = bit_per_byte(bits_at(block, 2 + 4 * index, 4 * word, 4), 1);
+    return group;
+}
+
+// An f16 scale, then two bits for each weight, in order. The two layouts differ only in how many share the scale.
+INLINE Group decode_q2_0(Block block, int index) {
+    Group group = {.scale = {widen(half_at(block, 0))}};
+    UNROLL for (int word = 0; word < 8; word++) {
+        Words pairs = bits_at(block, 2 + 8 * index, 8 * word, 8);
+        pairs |= pairs << 12;
+        group.q[word] = (pairs | pairs << 6) & EACH_BYTE(3);
+    }
+    return group;
+}
+
+INLINE Group decode_pq2_0(Block block, int index) { return decode_q2_0(block, index); }

@@ -5,7 +5,7 @@
 //   Checked: against ops.Embed in the oracle.
 #pragma once
 
-#include "decoders.h"
+#include "grid_decoders.h"
 
 INLINE Block first_block(Format format, const uint8_t *table, int token, int columns) {
     return (Block){table + token / PANEL_ROWS * panel_bytes(format, columns), token % PANEL_ROWS / LANES * LANES};
@@ -24,8 +24,8 @@ static void embed_blocks(Format format, Decoder decode, const uint8_t *table, in
         for (int index = 0; index < format.block_weights / BLOCK_VALUES; index++) {
             Group group = decode(block, index);
             for (int at = 0; at < BLOCK_VALUES; at++) {
-                int q = group.q[at / 4][lane] >> at % 4 * 8 & 255;
-                *out++ = group.scale[format.scale_per_half ? at / 16 : 0][lane] * (q - format.zero) + group.offset[lane];
+                int q = group.q[at / 4][lane] >> at % 4 * 8 & 255, run = format.scale_per_half ? at / 16 : 0;
+                *out++ = group.scale[run][lane] * (q - format.zero) + group.offset[run][lane];
             }
         }
         block.panel_block += format.block_bytes * PANEL_ROWS;

@@ -13,9 +13,11 @@ INLINE void interleave_rows(Format format, const uint8_t *source, uint8_t *targe
         int count = least(PANEL_ROWS, rows - first);
         for (size_t block = 0; block < row_bytes; block += format.block_bytes)
             for (int at = 0, size; at < format.block_bytes; at += size) {
-                size = at >= format.halves_from && at < format.halves_to ? 2 : 4;
+                size = at >= format.halves_from && at < format.halves_to ? least(2, format.halves_to - at) : 4;
                 const uint8_t *field = source + block + at;
-                if (size == 2)
+                if (size == 1)
+                    for (int row = 0; row < count; row++) target[row] = field[row * row_bytes];
+                else if (size == 2)
                     for (int row = 0; row < count; row++) memcpy(target + 2 * row, field + row * row_bytes, 2);
                 else
                     for (int row = 0; row < count; row++) memcpy(target + 4 * row, field + row * row_bytes, 4);

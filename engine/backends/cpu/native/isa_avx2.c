@@ -18,6 +18,13 @@
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves f16) { return _mm256_cvtph_ps((__m128i)f16); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Words load_bytes(const uint8_t *source) { return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(source)); }
+INLINE Words gather(const uint32_t *table, Words indices) {
+    return (Words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
+}
+INLINE Words look_up(Levels levels, Words codes) {
+    return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)levels), (__m256i)codes);
+}
 
 // The byte multiply gives sums of two products in 16 bits. They stay there for as long as they cannot overflow.
 INLINE Ints dot(Ints sum, const Words *weights, const int8_t *activations, int count, int bits) {

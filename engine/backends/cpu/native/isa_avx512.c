@@ -19,6 +19,15 @@
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves f16) { return _mm512_cvtph_ps((__m256i)f16); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Words load_bytes(const uint8_t *source) {
+    return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)source));
+}
+INLINE Words gather(const uint32_t *table, Words indices) {
+    return (Words)_mm512_i32gather_epi32((__m512i)indices, table, 4);
+}
+INLINE Words look_up(Levels levels, Words codes) {
+    return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)levels), (__m512i)codes);
+}
 
 INLINE Ints dot(Ints start, const Words *weights, const int8_t *activations, int count, int bits) {
     (void)bits;

@@ -22,6 +22,24 @@ INLINE Halves narrow(Floats x) {
     return TO(Halves, rounded | ((Words)x >> 16 & 0x8000));
 }
 
+INLINE Words load_bytes(const uint8_t *source) { return (Words){source[0], source[1], source[2], source[3]}; }
+
+INLINE Words gather(const uint32_t *table, Words at) {
+    return (Words){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+}
+
+// One instruction on ARM. Elsewhere it is sixteen loads, which are kept out of line so that the code stays small.
+#if defined(__aarch64__)
+#include <arm_neon.h>
+INLINE Words look_up(Levels levels, Words codes) { return (Words)vqtbl1q_u8((uint8x16_t)levels, (uint8x16_t)codes); }
+#else
+static __attribute__((noinline)) Levels each_level(Levels levels, Levels codes) {
+    for (int at = 0; at < 16; at++) codes[at] = levels[codes[at]];
+    return codes;
+}
+INLINE Words look_up(Levels levels, Words codes) { return (Words)each_level(levels, (Levels)codes); }
+#endif
+
 // Multiplies in 16 bits, which every vector unit can: first the even bytes of each word, then the odd.
 INLINE Ints dot(Ints sum, const Words *weights, const int8_t *activations, int count, int bits) {
     typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));

@@ -8,6 +8,9 @@
 #pragma once
 
 #include "dense.h"
+#include "grid_decoders.h"
+
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 enum {
     TILE_ROWS = 128,              // Their sums take 16 KiB, half of the first-level cache.
@@ -30,15 +33,18 @@ INLINE Floats add_group(Floats sum, Format format, const Group *group, const Act
         int32_t total = format.scale_per_half ? x->half_sums[run] : x->half_sums[0] + x->half_sums[1];
         Ints exact = dot((Ints){0} - zero * total, group->q + 4 * run, x->values + 16 * run, 8 / runs, format.bits);
         sum = fused(TO(Floats, exact), group->scale[run] * x->scale, sum);
+        if (format.has_offset)
+            sum = fused(group->offset[run], splat(format.scale_per_half ? x->scale * total : x->scaled_sum), sum);
     }
-    return format.has_offset ? fused(group->offset, splat(x->scaled_sum), sum) : sum;
+    return sum;
 }
 
 INLINE void quantised_tile(Tile tile, Format format, Decoder decode) {
     int groups = format.block_weights / BLOCK_VALUES, group_bytes = format.block_bytes * PANEL_ROWS / groups;
     const ActivationBlock *x = tile.x;
     for (int column = 0; column < tile.columns; column += format.block_weights) {
-        UNROLL for (int index = 0; index < groups; index++, x += tile.x_rows) {
+        NO_UNROLL for (int base = 0; base < groups; base += format.unrolled_groups)
+        UNROLL for (int index = base; index < base + format.unrolled_groups; index++, x += tile.x_rows) {
             UNROLL for (int at = 0; at < group_bytes; at += 64)
                 __builtin_prefetch(tile.panel + index * group_bytes + at + PREFETCH_BYTES, 0, 2);
             for (int first = 0; first < PANEL_ROWS; first += SPAN * LANES) {

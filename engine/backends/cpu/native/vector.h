@@ -1,5 +1,5 @@
 // Vectors of LANES values, in the compiler's own notation, so that each kernel is written once.
-// An instruction set's file defines LANES, includes this, supplies the four primitives, and includes kernels.h.
+// An instruction set's file defines LANES, includes this, supplies the primitives, and includes kernels.h.
 #pragma once
 
 #include <math.h>
@@ -13,10 +13,14 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef uint8_t Levels __attribute__((vector_size(16)));
 
 INLINE Floats fused(Floats a, Floats b, Floats c);  // a * b + c
 INLINE Floats widen(Halves f16);
 INLINE Halves narrow(Floats x);  // To the nearest f16. x is within its range.
+INLINE Words look_up(Levels levels, Words codes);  // Each byte, which is under 16, becomes that level.
+INLINE Words gather(const uint32_t *table, Words indices);
+INLINE Words load_bytes(const uint8_t *source);  // One to a lane.
 
 // start + the exact product of `count` words of unsigned weights, each under 2^bits, with 4 * count activations.
 // Where DOT_CENTRES_BYTES is set, 128 is first taken from weights of 8 bits.

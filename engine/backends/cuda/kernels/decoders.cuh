@@ -23,7 +23,7 @@ DEV Words operator|(Words words, Words others) {
 
 struct Scales {
     float scale[2];  // The second is only for types with a scale for each 16 weights.
-    float offset;
+    float offset, second_offset;  // Likewise.
 };
 
 struct Block {
@@ -34,12 +34,19 @@ struct Block {
         return {{loaded.x, loaded.y, loaded.z, loaded.w}};
     }
     DEV u32 word(int byte, int row) const { return __ldg((const u32*)(bytes + byte * PANEL_ROWS) + row); }
-    DEV float half(int byte, int row) const { return h2f(__ldg((const u16*)(bytes + byte * PANEL_ROWS) + row)); }
+    DEV u16 raw_half(int byte, int row) const { return __ldg((const u16*)(bytes + byte * PANEL_ROWS) + row); }
+    DEV float half(int byte, int row) const { return h2f(raw_half(byte, row)); }
+    // `count` bits, from bit `first` of the words that start at `byte`. They do not straddle two words.
+    DEV u32 bits(int byte, int first, int count, int row) const {
+        return word(byte + first / 32 * 4, row) >> first % 32 & ((1 << count) - 1);
+    }
 };
 
 constexpr u32 EACH_BYTE = 0x01010101;
 
 DEV Words centred(Words q, u32 zero) { return (q + (128 - zero) * EACH_BYTE) ^ 128 * EACH_BYTE; }
+// The multiplication sends each of four neighbouring bits to a byte of its own, at bit `to`.
+template <class T> DEV T bit_per_byte(T nibble, int to) { return nibble * (0x00204081u << to) & EACH_BYTE << to; }
 DEV Words shift_bit(Words words, int from, int to) { return from > to ? words >> (from - to) : words << (to - from); }
 
 // Exact for |value| < 2^22. An addition is four times as fast as the conversion instruction on consumer cards.
@@ -49,7 +56,13 @@ DEV float to_float(int value) { return unbiased(value + FLOAT_BIAS); }
 
 template <int WEIGHTS, int BYTES, bool OFFSET, bool HALVES = false> struct Format {
     static constexpr int GROUPS = WEIGHTS / BLOCK_VALUES, PANEL_BYTES = BYTES * PANEL_ROWS;
-    static constexpr bool HAS_OFFSET = OFFSET, SCALE_PER_HALF = HALVES;
+    static constexpr bool HAS_OFFSET = OFFSET, SCALE_PER_HALF = HALVES, OFFSET_PER_HALF = OFFSET && HALVES;
+    static constexpr bool COSTLY = false;
+};
+
+// A type whose decoding takes so many registers that the products must have fewer of its groups in hand at once.
+template <int BYTES, bool OFFSET, bool HALVES = false> struct CostlyFormat : Format<256, BYTES, OFFSET, HALVES> {
+    static constexpr bool COSTLY = true;
 };
 
 // `weights` gives word 4 * half + t of a group, for four rows. `half` and `group` are known when compiling.
@@ -59,8 +72,7 @@ template <bool OFFSET, bool FIFTH_BITS> struct Nibbles : Format<32, 18 + 2 * OFF
     static DEV Words weights(Block block, int, int half, int t, int first_row) {
         constexpr int fifth_bits_at = 2 + 2 * OFFSET, nibbles_at = fifth_bits_at + 4 * FIFTH_BITS;
         Words q = block.words(nibbles_at + 4 * t, first_row) >> 4 * half & 15 * EACH_BYTE;
-        if (FIFTH_BITS)  // The multiplication sends each of four neighbouring bits to a byte of its own.
-            q = q | ((block.words(fifth_bits_at, first_row) >> (16 * half + 4 * t) & 15) * 0x02040810 & 16 * EACH_BYTE);
+        if (FIFTH_BITS) q = q | bit_per_byte(block.words(fifth_bits_at, first_row) >> (16 * half + 4 * t) & 15, 4);
         return OFFSET ? q : centred(q, FIFTH_BITS ? 16 : 8);
     }
     static DEV Scales scales(Block block, int, int row) {
@@ -78,6 +90,40 @@ struct Q8_0 : Format<32, 34, false> {
         return block.words(2 + 16 * half + 4 * t, first_row);
     }
     static DEV Scales scales(Block block, int, int row) { return {{block.half(0, row), 0}, 0}; }
+};
+
+// In Q2_K and Q3_K, four groups share 32 bytes, with two bits of each.
+DEV Words two_bits(Block block, int byte, int group, int first_row) {
+    return block.words(byte + group / 4 * 32, first_row) >> group % 4 * 2 & 3 * EACH_BYTE;
+}
+
+// A byte for each 16 weights, with a scale below and a minimum above; 64 bytes of weights; two f16 factors.
+struct Q2_K : CostlyFormat<84, true, true> {
+    static DEV Words weights(Block block, int group, int half, int t, int first_row) {
+        return two_bits(block, 16 + 16 * half + 4 * t, group, first_row);
+    }
+    static DEV Scales scales(Block block, int group, int row) {
+        auto nibble = [&](int which) { return to_float(block.bits(0, 16 * group + 4 * which, 4, row)); };
+        float factor = block.half(80, row), minus = -block.half(82, row);
+        return {{factor * nibble(0), factor * nibble(2)}, minus * nibble(1), minus * nibble(3)};
+    }
+};
+
+// 32 bytes of third bits; 64 of the low two; sixteen 6-bit scales, as 8 bytes of nibbles and 4 of top bits; a factor.
+struct Q3_K : CostlyFormat<110, false, true> {
+    static DEV Words weights(Block block, int group, int half, int t, int first_row) {
+        int at = 16 * half + 4 * t;
+        Words third = shift_bit(block.words(at, first_row), group, 2) & 4 * EACH_BYTE;
+        return centred(two_bits(block, 32 + at, group, first_row) | third, 4);
+    }
+    static DEV float scale(Block block, int number, int row) {
+        u32 low = block.bits(96, number % 8 * 8 + number / 8 * 4, 4, row);
+        u32 high = block.bits(104, number % 4 * 8 + number / 4 * 2, 2, row);
+        return block.half(108, row) * to_float((int)(low | high << 4) - 32);
+    }
+    static DEV Scales scales(Block block, int group, int row) {
+        return {{scale(block, 2 * group, row), scale(block, 2 * group + 1, row)}, 0};
+    }
 };
 
 // Two f16 factors; 12 bytes with a 6-bit scale and minimum for each of 8 groups; perhaps 32 of fifth bits; nibbles.
@@ -116,9 +162,89 @@ struct Q6_K : Format<256, 210, false, true> {
     }
 };
 
+// 16 bytes, low nibbles first, that choose among the 16 signed bytes of `levels`. A permutation reaches only 8, so two
+// are made and a third picks between them. Both halves of a group come from the same work, which the compiler shares.
+DEV Words look_up(uint4 levels, Words nibbles, int half) {
+    UNROLL for (int row = 0; row < 4; row++) {
+        u32 found[2];
+        UNROLL for (int part = 0; part < 2; part++) {
+            u32 codes = nibbles.of_row[row] >> 16 * part;
+            u32 lower = __byte_perm(levels.x, levels.y, codes & 0x7777);
+            u32 upper = __byte_perm(levels.z, levels.w, codes & 0x7777);
+            found[part] = __byte_perm(lower, upper, 0x3210 | (codes >> 1 & 0x4444));
+        }
+        nibbles.of_row[row] = __byte_perm(found[0], found[1], half ? 0x7531 : 0x6420);
+    }
+    return nibbles;
+}
+
+DEV constexpr u32 bytes_of(int a, int b, int c, int d) { return (u8)a | (u8)b << 8 | (u8)c << 16 | (u32)(u8)d << 24; }
+
+DEV uint4 iq4_levels() {
+    return {bytes_of(-127, -104, -83, -65), bytes_of(-49, -35, -22, -10), bytes_of(1, 13, 25, 38),
+            bytes_of(53, 69, 89, 113)};
+}
+
+struct IQ4_NL : Format<32, 18, false> {
+    static DEV Words weights(Block block, int, int half, int t, int first_row) {
+        return look_up(iq4_levels(), block.words(2 + 4 * t, first_row), half);
+    }
+    static DEV Scales scales(Block block, int, int row) { return {{block.half(0, row), 0}, 0}; }
+};
+
+// An f16 factor; eight 6-bit scales, as 2 bytes of top bits and 4 of nibbles; then the groups.
+struct IQ4_XS : CostlyFormat<136, false> {
+    static DEV Words weights(Block block, int group, int half, int t, int first_row) {
+        return look_up(iq4_levels(), block.words(8 + 16 * group + 4 * t, first_row), half);
+    }
+    static DEV Scales scales(Block block, int group, int row) {
+        int scale = block.bits(4, 4 * group, 4, row) | (block.raw_half(2, row) >> 2 * group & 3) << 4;
+        return {{block.half(0, row) * to_float(scale - 32), 0}, 0};
+    }
+};
+
+// A byte of exponent, then 4-bit floats. Their values are doubled to make them whole, so the scale is 2^(byte - 128).
+struct MXFP4 : Format<32, 17, false> {
+    static DEV Words weights(Block block, int, int half, int t, int first_row) {
+        uint4 levels = {bytes_of(0, 1, 2, 3), bytes_of(4, 6, 8, 12), bytes_of(0, -1, -2, -3),
+                        bytes_of(-4, -6, -8, -12)};
+        return look_up(levels, block.words(1 + 4 * t, first_row), half);
+    }
+    static DEV Scales scales(Block block, int, int row) {
+        u32 exponent = block.word(0, row / 4) >> row % 4 * 8 & 255;
+        return {{__uint_as_float(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23), 0}, 0};
+    }
+};
+
+// An f16 scale, then a bit for each weight: its sign.
+struct Q1_0 : Format<128, 18, false> {
+    static DEV Words weights(Block block, int group, int half, int t, int first_row) {
+        return bit_per_byte(block.words(2 + 4 * group, first_row) >> (16 * half + 4 * t) & 15, 0) * 0xfe ^ ~0u;
+    }
+    static DEV Scales scales(Block block, int, int row) { return {{block.half(0, row), 0}, 0}; }
+};
+
+// An f16 scale, then two bits for each weight, in order.
+template <int WEIGHTS> struct Ternary : Format<WEIGHTS, 2 + WEIGHTS / 4, false> {
+    static DEV Words weights(Block block, int group, int half, int t, int first_row) {
+        Words q = block.words(2 + 8 * group + 4 * half, first_row);
+        UNROLL for (int row = 0; row < 4; row++) {
+            u32 pairs = __byte_perm(q.of_row[row], 0, 0x4440 + t);
+            u32 found = __byte_perm(bytes_of(-1, 0, 1, 2), 0, (pairs | pairs << 6) & 0x3333);  // As 0, 2, 1, 3.
+            q.of_row[row] = __byte_perm(found, 0, 0x3120);
+        }
+        return q;
+    }
+    static DEV Scales scales(Block block, int, int row) { return {{block.half(0, row), 0}, 0}; }
+};
+
+struct Q2_0 : Ternary<64> {};
+struct PQ2_0 : Ternary<128> {};
+
 // A float type's block is one column. `values` gives it for four rows.
 struct F32 {
     static constexpr int GROUPS = 0, PANEL_BYTES = 4 * PANEL_ROWS;
+    static constexpr bool COSTLY = false;
     static DEV void values(Block block, int first_row, float (&values)[4]) {
         Words words = block.words(0, first_row);
         UNROLL for (int row = 0; row < 4; row++) values[row] = __uint_as_float(words.of_row[row]);
@@ -127,6 +253,7 @@ struct F32 {
 
 template <bool IEEE> struct Halves {
     static constexpr int GROUPS = 0, PANEL_BYTES = 2 * PANEL_ROWS;
+    static constexpr bool COSTLY = false;
     static DEV void values(Block block, int first_row, float (&values)[4]) {
         uint2 pairs = __ldg((const uint2*)(block.bytes + 2 * first_row));
         UNROLL for (int row = 0; row < 4; row++) {

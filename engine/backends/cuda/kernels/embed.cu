@@ -20,9 +20,10 @@ template <class Type> KERNEL(256) embed(Op op, const Step* step) {
             int group = word / 8 % Type::GROUPS, half = word / 4 % 2;
             u32 q = one_of(Type::weights(block, group, half, word % 4, row / 4 * 4).of_row, row % 4);
             Scales scales = Type::scales(block, group, row);
-            float scale = Type::SCALE_PER_HALF && half ? scales.scale[1] : scales.scale[0];
-            UNROLL for (int at = 0; at < 4; at++)
-                out[4 * word + at] = scale * (signed char)(q >> 8 * at) + scales.offset;
+            bool second = Type::SCALE_PER_HALF && half;
+            float scale = second ? scales.scale[1] : scales.scale[0];
+            float offset = second ? scales.second_offset : scales.offset;
+            UNROLL for (int at = 0; at < 4; at++) out[4 * word + at] = scale * (signed char)(q >> 8 * at) + offset;
         }
     }
 }

@@ -47,7 +47,7 @@ template <class Type, int OCTETS> constexpr int resident_blocks() {
 template <class Type, int OCTETS>
 KERNEL_RESIDENT(STRETCH_THREADS, (resident_blocks<Type, OCTETS>())) expert_product(Op op, const Step* step) {
     constexpr bool IS_FLOAT = Type::GROUPS == 0;
-    __shared__ StretchMemory<OCTETS, 4 / OCTETS> shared;
+    __shared__ StretchMemory<OCTETS, (Type::COSTLY ? 2 : 4) / OCTETS> shared;
     if ((int)blockIdx.z >= step->row_count * op.experts_used) return;
     int warp = uniform_warp_id();
     auto [tile, panels, panel, stretch_bits, stretch] = Share::of(op, step, warp);

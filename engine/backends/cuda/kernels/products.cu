@@ -60,10 +60,23 @@ DEV float scaled(int exact, float scale) {
     return fmaf(__int_as_float(exact), scale, scale * -__int_as_float(FLOAT_BIAS));
 }
 
-template <class Type> DEV float add_group(float sum, const int (&exact)[2], const Scales& w, float2 x) {
-    sum = fmaf(scaled(exact[0], w.scale[0]), x.x, sum);
-    if (Type::SCALE_PER_HALF) sum = fmaf(scaled(exact[1], w.scale[1]), x.x, sum);
-    return Type::HAS_OFFSET ? fmaf(w.offset, x.y, sum) : sum;
+// A block of x's scale, and the scaled sums that a group's offsets multiply.
+struct Factors {
+    float scale, sum, second_sum;
+};
+
+template <class Type> DEV Factors factors_of(const ActivationBlock& x, float2 scale_and_sum) {
+    float scale = scale_and_sum.x;
+    if (!Type::OFFSET_PER_HALF) return {scale, scale_and_sum.y};
+    int2 half_sums = *(const int2*)x.half_sums;
+    return {scale, scale * to_float(half_sums.x), scale * to_float(half_sums.y)};
+}
+
+template <class Type> DEV float add_group(float sum, const int (&exact)[2], const Scales& w, Factors x) {
+    sum = fmaf(scaled(exact[0], w.scale[0]), x.scale, sum);
+    if (Type::SCALE_PER_HALF) sum = fmaf(scaled(exact[1], w.scale[1]), x.scale, sum);
+    if (Type::HAS_OFFSET) sum = fmaf(w.offset, x.sum, sum);
+    return Type::OFFSET_PER_HALF ? fmaf(w.second_offset, x.second_sum, sum) : sum;
 }
 
 // A lane's share of one group of a panel: its words of four rows, and the scales of one of them.
@@ -72,7 +85,7 @@ struct Group {
     Scales scales;
 };
 
-template <class Type> DEV Group decode(Block block, int group) {
+template <class Type> DEV_BULKY Group decode(Block block, int group) {
     int lane = lane_id(), t = lane % 4;
     return {{Type::weights(block, group, 0, t, lane - t), Type::weights(block, group, 1, t, lane - t)},
             Type::scales(block, group, lane)};
@@ -114,7 +127,8 @@ KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op first, Op second, Op third, 
     int stretch = uniform_warp_id(), end = product.stretch_start(stretch + 1);
 #pragma unroll(Type::GROUPS == 1 ? 4 : 1)
     for (int index = product.stretch_start(stretch); index < end; index++) {
-        UNROLL for (int group = 0; group < Type::GROUPS; group++) {
+#pragma unroll(Type::COSTLY ? 4 : 8)
+        for (int group = 0; group < Type::GROUPS; group++) {
             Group w = decode<Type>(product.block<Type>(index), group);
             UNROLL for (int row = 0; row < ROWS; row++) {
                 const ActivationBlock* x = product.x + (index * Type::GROUPS + group) * product.x_rows +
@@ -126,7 +140,8 @@ KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op first, Op second, Op third, 
                 }
                 UNROLL for (int half = 0; half <= Type::SCALE_PER_HALF; half++)
                     exact[half] = gather_row(parts[half]) + FLOAT_BIAS;
-                sums[row] = add_group<Type>(sums[row], exact, w.scales, __ldg((const float2*)&x->scale));
+                Factors factors = factors_of<Type>(*x, __ldg((const float2*)&x->scale));
+                sums[row] = add_group<Type>(sums[row], exact, w.scales, factors);
             }
         }
     }
@@ -137,7 +152,7 @@ KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op first, Op second, Op third, 
 // One group of a panel meets 8 * OCTETS rows of x in shared memory. sums[octet][r][c] is for the panel's row 4 g + r
 // and x's row 8 octet + 2 t + c.
 template <class Type, int OCTETS>
-DEV void multiply_group(float (&sums)[OCTETS][4][2], const Group& w, const ActivationBlock* x) {
+DEV_BULKY void multiply_group(float (&sums)[OCTETS][4][2], const Group& w, const ActivationBlock* x) {
     int lane = lane_id(), t = lane % 4;
     Scales scales[4] = {};
     UNROLL for (int r = 0; r < 4; r++) {
@@ -145,6 +160,7 @@ DEV void multiply_group(float (&sums)[OCTETS][4][2], const Group& w, const Activ
         scales[r].scale[0] = __shfl_sync(ALL_LANES, w.scales.scale[0], owner);
         if (Type::SCALE_PER_HALF) scales[r].scale[1] = __shfl_sync(ALL_LANES, w.scales.scale[1], owner);
         if (Type::HAS_OFFSET) scales[r].offset = __shfl_sync(ALL_LANES, w.scales.offset, owner);
+        if (Type::OFFSET_PER_HALF) scales[r].second_offset = __shfl_sync(ALL_LANES, w.scales.second_offset, owner);
     }
     const u32(&low)[4] = w.halves[0].of_row, (&high)[4] = w.halves[1].of_row;
     u32 words[4];  // For two octets.
@@ -152,8 +168,11 @@ DEV void multiply_group(float (&sums)[OCTETS][4][2], const Group& w, const Activ
         if (octet % 2 == 0)
             ldmatrix4(words, x[(8 * octet + lane / 16 * 8 + lane % 8) % (8 * OCTETS)].words + lane / 8 % 2 * 4);
         u32 b0 = words[octet % 2 * 2], b1 = words[octet % 2 * 2 + 1];
-        float2 factors[2];
-        UNROLL for (int c = 0; c < 2; c++) factors[c] = *(const float2*)&x[8 * octet + 2 * t + c].scale;
+        Factors factors[2];
+        UNROLL for (int c = 0; c < 2; c++) {
+            const ActivationBlock& block = x[8 * octet + 2 * t + c];
+            factors[c] = factors_of<Type>(block, *(const float2*)&block.scale);
+        }
         UNROLL for (int pair = 0; pair < 4; pair += 2) {
             u32 a[4] = {low[pair], low[pair + 1], high[pair], high[pair + 1]};
             int first[4] = {FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS};
@@ -198,7 +217,8 @@ DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& produc
 #pragma unroll 1
     for (int index = start; index < end; index += ROUND / Type::GROUPS) {
         UNROLL for (int at = 0; at < ROUND / Type::GROUPS; at++) look_ahead<Type>(product, index + at, end);
-        UNROLL for (int group = 0; group < ROUND; group += CHUNK) {
+#pragma unroll(Type::COSTLY ? 1 : 8)
+        for (int group = 0; group < ROUND; group += CHUNK) {
             Group w[CHUNK];
             UNROLL for (int at = group; at < group + CHUNK; at++) {
                 int block = at < Type::GROUPS ? index : min(index + at / Type::GROUPS, end - 1);
@@ -222,7 +242,7 @@ DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& produc
 // A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch.
 template <class Type, int OCTETS>
 KERNEL_RESIDENT(STRETCH_THREADS, OCTETS <= 2 ? 2 : 1) product_mma(Op first, Op second, Op third, const Step* step) {
-    __shared__ StretchMemory<OCTETS, OCTETS <= 2 ? 4 : 2> shared;
+    __shared__ StretchMemory<OCTETS, (OCTETS <= 2 ? 4 : 2) / (Type::COSTLY ? 2 : 1)> shared;
     Product product = product_of<Type>(first, second, third, step);
     int first_x = blockIdx.x * 8 * OCTETS, stretch = uniform_warp_id();
     if (first_x >= product.x_rows) return;
@@ -235,7 +255,7 @@ constexpr int TILE_PANELS = 4, TILE_ROWS = 48, STAGE_GROUPS = 8, TILE_THREADS = 
 // Prefill. A block for 4 panels by 48 rows, whose warps take a panel each and share x through two stages.
 template <class Type> KERNEL(TILE_THREADS) product_tiled(Op first, Op second, Op third, const Step* step) {
     __shared__ ActivationBlock stages[2][STAGE_GROUPS][TILE_ROWS];
-    constexpr int OCTETS = TILE_ROWS / 8, CHUNK = Type::GROUPS < 2 ? 1 : 2;
+    constexpr int OCTETS = TILE_ROWS / 8, CHUNK = Type::GROUPS < 2 || Type::COSTLY ? 1 : 2;
     Product product = product_of<Type>(first, second, third, step, TILE_PANELS);
     int first_x = blockIdx.x * TILE_ROWS, lane = lane_id(), t = lane % 4;
     if (first_x >= product.x_rows) return;

@@ -7,6 +7,7 @@ typedef long long i64;
 
 #ifdef __CUDACC__
 #define DEV __device__ __forceinline__
+#define DEV_BULKY DEV  // The emulator keeps these out of line, which halves the time that its builds take.
 
 extern __shared__ __align__(16) u8 dynamic_shared_bytes[];
 DEV u8* dynamic_shared() { return dynamic_shared_bytes; }

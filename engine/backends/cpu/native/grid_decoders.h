@@ -1,0 +1,96 @@
+// The decoders of IQ2 and IQ3. Their blocks hold signs, and indices into a grid: a table of runs of 8 or 4 magnitudes.
+// Gathers are what limits them. So an entry is one word, with each magnitude's rank in a nibble, and a rank and its
+// sign together choose a level.
+#pragma once
+
+#include "decoders.h"
+
+// Filled by abi.py before a matrix of the type is loaded. Rank j of an entry is in byte j % 4, low nibbles first.
+// They are weak, so that the instruction sets share one copy.
+EXPORT __attribute__((weak)) uint32_t grid_iq2_xxs[256], grid_iq2_xs[512], grid_iq2_s[1024], grid_iq3_xxs[256],
+    grid_iq3_s[512];
+
+#define BOTH_SIGNS(a, b, c, d, e, f, g, h) ((Levels){a, b, c, d, e, f, g, h, -a, -b, -c, -d, -e, -f, -g, -h})
+
+INLINE Words signed_level(Levels levels, Words ranks, Words signs, int word) {
+    return look_up(levels, ranks | bit_per_byte(signs >> 4 * word & 15, 3));
+}
+
+// Each byte has seven signs. The eighth makes the number of negative ones even.
+INLINE Words with_eighth_signs(Words signs) {
+    Words parity = signs ^ signs << 4;
+    parity ^= parity << 2;
+    return signs | ((parity ^ parity << 1) & EACH_BYTE(128));
+}
+
+INLINE Words signs_from_28_bits(Words packed) {
+    Words signs = {0};
+    UNROLL for (int byte = 0; byte < 4; byte++) signs |= packed << byte & 127u << 8 * byte;
+    return with_eighth_signs(signs);
+}
+
+// Every block starts with an f16 factor, and has scales that are odd multiples of it.
+INLINE Floats odd_scale(Block block, Words nibble, float unit) {
+    return times(widen(half_at(block, 0)) * unit, 2 * nibble + 1);
+}
+
+INLINE Group iq2_group(const uint32_t *grid, const Words entries[4], Words signs, Floats first, Floats second) {
+    Group group = {.scale = {first, second}};
+    UNROLL for (int entry = 0; entry < 4; entry++) {
+        Words ranks = gather(grid, entries[entry]);
+        UNROLL for (int word = 2 * entry; word < 2 * entry + 2; word++, ranks >>= 4)
+            group.q[word] = signed_level(BOTH_SIGNS(8, 25, 43, 0, 0, 0, 0, 0) + 64, ranks & EACH_BYTE(3), signs, word);
+    }
+    return group;
+}
+
+// A group is a word of four entries, then a word of 28 signs and a scale.
+INLINE Group decode_iq2_xxs(Block block, int index) {
+    Words entries[4], rest = word_at(block, 6 + 8 * index);
+    UNROLL for (int entry = 0; entry < 4; entry++) entries[entry] = bits_at(block, 2 + 8 * index, 8 * entry, 8);
+    Floats scale = odd_scale(block, rest >> 28, 0.125f);
+    return iq2_group(grid_iq2_xxs, entries, signs_from_28_bits(rest), scale, scale);
+}
+
+// 64 bytes in which each entry has 9 bits and its signs 7; then a nibble of scale for each 16 weights.
+INLINE Group decode_iq2_xs(Block block, int index) {
+    Words entries[4], signs = {0};
+    UNROLL for (int entry = 0; entry < 4; entry++) {
+        entries[entry] = bits_at(block, 2 + 8 * index, 16 * entry, 9);
+        signs |= bits_at(block, 2 + 8 * index, 16 * entry + 9, 7) << 8 * entry;
+    }
+    Words scales = bits_at(block, 66, 8 * index, 8);
+    return iq2_group(grid_iq2_xs, entries, with_eighth_signs(signs), odd_scale(block, scales & 15, 0.125f),
+                     odd_scale(block, scales >> 4, 0.125f));
+}
+
+// 32 bytes of entries, 32 of signs, 8 with the entries' top two bits, and a nibble of scale for each 16 weights.
+INLINE Group decode_iq2_s(Block block, int index) {
+    Words entries[4], tops = bits_at(block, 66, 8 * index, 8), scales = bits_at(block, 74, 8 * index, 8);
+    UNROLL for (int entry = 0; entry < 4; entry++)
+        entries[entry] = bits_at(block, 2 + 4 * index, 8 * entry, 8) | (tops << (8 - 2 * entry) & 0x300);
+    return iq2_group(grid_iq2_s, entries, word_at(block, 34 + 4 * index), odd_scale(block, scales & 15, 0.125f),
+                     odd_scale(block, scales >> 4, 0.125f));
+}
+
+// 64 bytes of entries, then for each group a word of 28 signs and a scale.
+INLINE Group decode_iq3_xxs(Block block, int index) {
+    Words rest = word_at(block, 66 + 4 * index), signs = signs_from_28_bits(rest);
+    Group group = {.scale = {odd_scale(block, rest >> 28, 0.25f)}};
+    UNROLL for (int word = 0; word < 8; word++) {
+        Words ranks = gather(grid_iq3_xxs, bits_at(block, 2 + 8 * index, 8 * word, 8));
+        group.q[word] = signed_level(BOTH_SIGNS(4, 12, 20, 28, 36, 44, 52, 62) + 64, ranks, signs, word);
+    }
+    return group;
+}
+
+// 64 bytes of entries, 8 with their top bits, 32 of signs, and a nibble of scale for each group.
+INLINE Group decode_iq3_s(Block block, int index) {
+    Words tops = bits_at(block, 66, 8 * index, 8), signs = word_at(block, 74 + 4 * index);
+    Group group = {.scale = {odd_scale(block, bits_at(block, 106, 4 * index, 4), 1)}};
+    UNROLL for (int word = 0; word < 8; word++) {
+        Words ranks = gather(grid_iq3_s, bits_at(block, 2 + 8 * index, 8 * word, 8) | (tops << (8 - word) & 0x100));
+        group.q[word] = signed_level(BOTH_SIGNS(1, 3, 5, 7, 9, 11, 13, 15) + 16, ranks, signs, word);
+    }
+    return group;
+}

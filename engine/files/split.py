@@ -1,0 +1,80 @@
+"""Split models. Each part is a whole GGUF file with some of the tensors, and the first has the model's metadata."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from mmap import mmap
+from pathlib import Path
+from typing import Self
+
+from engine.files.defects import Defect, blamed_on, quoted
+from engine.files.header import Metadata, Tensor, read_header
+from engine.files.mapped import map_file
+
+PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I | re.A | re.S)
+
+
+@dataclass(frozen=True)
+class Part:
+    path: Path
+    data: mmap
+    metadata: Metadata
+    tensors: Mapping[str, Tensor]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        with blamed_on(path):
+            data = map_file(path)
+            return cls(path, data, *read_header(data))
+
+    def split_key(self, name: str, default: int | None = None) -> int:
+        if type(value := self.metadata.get(f"split.{name}", default)) is not int:
+            raise Defect(f"key 'split.{name}' is missing or is not an integer")
+        return value
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all the parts, from that of any one. A name that is not a part's stands alone."""
+    match = PART_NAME.fullmatch(name)
+    if not match or not 1 <= int(match["number"]) <= int(match["count"]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def open_parts(path: Path) -> list[Part]:
+    """Every part, in order, of the model that `path` belongs to."""
+    named = Part.open(path)
+    with blamed_on(path):
+        count = named.split_key("count", 1)
+        if count <= 1:  # Joining the parts leaves the key behind, as 0.
+            return [named]
+        paths = [path.with_name(name) for name in part_names(path.name)]
+        if len(paths) != count:
+            expected = f"-{named.split_key('no') + 1:05}-of-{count:05}.gguf"
+            raise Defect(f"one of {count} parts of a split model; for the rest to be found, end its name in {expected}")
+        if missing := [each.name for each in paths if not each.exists()]:
+            raise Defect(f"{len(missing)} of its {count} parts cannot be found beside it, starting with {missing[0]}")
+        tensor_count = named.split_key("tensors.count")
+
+    parts = [named if each == path else Part.open(each) for each in paths]
+    for index, part in enumerate(parts):
+        with blamed_on(part.path):
+            for key, value in {"count": count, "no": index, "tensors.count": tensor_count}.items():
+                if (found := part.split_key(key)) != value:
+                    raise Defect(f"not part {index + 1} of this split model: split.{key} is {found}, not {value}")
+    with blamed_on(path):
+        if (held := sum(len(part.tensors) for part in parts)) != tensor_count:
+            raise Defect(f"its parts are not of one model: they hold {held} tensors, not {tensor_count}")
+    return parts
+
+
+def joined_tensors(parts: list[Part]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for index, part in enumerate(parts):
+        with blamed_on(part.path):
+            for name, tensor in part.tensors.items():
+                if name in tensors:
+                    raise Defect(f"tensor {quoted(name)} is also in {parts[tensors[name].part].path.name}")
+                tensors[name] = replace(tensor, part=index)
+    return tensors
