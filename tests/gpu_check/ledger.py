@@ -8,7 +8,7 @@ from engine.memory.budget import CARD_MARGIN_BYTES
 from engine.memory.ledger import Item
 from engine.units import KIB, MIB
 from tests.gpu_check import REHEARSING
-from tests.gpu_check.models import MODELS
+from tests.gpu_check.models import models_that_fit
 from tests.gpu_check.rig import Rig, print_table
 from tests.support.devices import cuda_device
 
@@ -73,7 +73,7 @@ def check(model):
 
 
 def main():
-    faults = [fault for model in MODELS for fault in check(model)]
+    faults = [fault for model in models_that_fit() for fault in check(model)]
     return f"the ledger is off by over {MOST_DRIFT_BYTES // MIB} MiB: {'; '.join(faults)}" if faults else 0
 
 

@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.files.blocks import Q4_K, Q6_K
+from engine.units import GIB
 from tests.gpu_check import REHEARSING
 from tests.support.blueprints import Blueprint
-from tests.support.stand_ins import LLAMA3_8B, StandIn
+from tests.support.devices import cuda_device
+from tests.support.stand_ins import LLAMA3_8B, QWEN36_27B, StandIn
+
+WORKING_BYTES = 5 * GIB  # What the stages need beside the weights: KV, 17 recurrent states, scratch and copies.
 
 
 class RandomModel(NamedTuple):
@@ -31,12 +35,26 @@ def llama(name, *, usual=Q4_K, finer=Q6_K, **sizes):
     return RandomModel(StandIn(name, blueprint, usual, finer))
 
 
+def models_that_fit():
+    if REHEARSING:
+        return [TINY]
+    free_bytes, models = cuda_device().capacity().free_bytes, []
+    for model in REAL_MODELS:
+        needed_bytes = sum(tensor.nbytes for tensor in model.stand_in.tensors()) + WORKING_BYTES
+        if models and needed_bytes > free_bytes:  # The first is always tried, so that no stage passes on nothing.
+            print(
+                f"{model.name} is skipped: it needs {needed_bytes / GIB:.1f} GiB, and {free_bytes / GIB:.1f} are free"
+            )
+        else:
+            models.append(model)
+    return models
+
+
 @cache
 def _own_folder():
     """For a stage that is run by itself."""
     return tempfile.TemporaryDirectory(prefix="gpu-check-")
 
 
-REAL_MODELS = [RandomModel(LLAMA3_8B)]
+REAL_MODELS = [RandomModel(LLAMA3_8B), RandomModel(QWEN36_27B)]
 TINY = llama("tiny", layers=1, width=256, heads=4, kv_heads=1, ffn=256, vocabulary=100)
-MODELS = [TINY] if REHEARSING else REAL_MODELS

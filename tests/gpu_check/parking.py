@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.memory.ledger import Item
 from engine.units import MIB
-from tests.gpu_check.models import MODELS
+from tests.gpu_check.models import models_that_fit
 from tests.gpu_check.rig import Rig, print_table
 from tests.support.devices import cuda_device
 
@@ -62,7 +62,7 @@ def check(model):
 
 
 def main():
-    return "; ".join(fault for model in MODELS for fault in check(model)) or 0
+    return "; ".join(fault for model in models_that_fit() for fault in check(model)) or 0
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from engine.programs import ops
 from engine.programs.operands import PAGE_TOKENS
 from engine.units import GIB, MIB
 from tests.gpu_check import REHEARSING
-from tests.gpu_check.models import MODELS
+from tests.gpu_check.models import models_that_fit
 from tests.gpu_check.rig import Rig, print_table
 from tests.gpu_check.stopwatch import median_s
 from tests.support.devices import cuda_device
@@ -165,10 +165,12 @@ def check(model):
         timings = Timings(rig, copy)
         print(f"Copy bandwidth, read and written: {timings.bandwidth / 1e9:.0f} GB/s")
         print(f"{model.name}, at depth {SHALLOW_TOKENS} unless stated\n")
-        shallow, deep = rig.streams(max(ROWS), SHALLOW_TOKENS + 1), rig.streams(1, max(DEPTHS) + PREFILL_ROWS)
+        room_bytes = rig.device.capacity().free_bytes - 2 * GIB  # Each stream of a hybrid has a large state.
+        counts = [rows for rows in ROWS if rows <= 16 or rows * rig.model.recurrent_bytes < room_bytes]
+        shallow, deep = rig.streams(max(counts), SHALLOW_TOKENS + 1), rig.streams(1, max(DEPTHS) + PREFILL_ROWS)
         deepest, prefill = f"1 stream at depth {max(DEPTHS)}", f"prefill {PREFILL_ROWS}"
         steps = {
-            **{f"{rows} stream{'s' * (rows > 1)}": partial(rig.batch, shallow[:rows], SHALLOW_TOKENS) for rows in ROWS},
+            **{f"{n} stream{'s' * (n > 1)}": partial(rig.batch, shallow[:n], SHALLOW_TOKENS) for n in counts},
             "16 rows of 1 stream": partial(rig.batch, deep, SHALLOW_TOKENS, 16),
             "1 stream, top-k and top-p": partial(rig.batch, deep, SHALLOW_TOKENS, temperature=0.8, top_k=40, top_p=0.9),
             **{f"1 stream at depth {depth}": partial(rig.batch, deep, depth) for depth in DEPTHS},
@@ -191,5 +193,5 @@ def check(model):
 
 
 if __name__ == "__main__":
-    for each in MODELS:
+    for each in models_that_fit():
         check(each)
