@@ -92,11 +92,11 @@ DEV float4 add_multiple(float4 sum, float4 a, float factor) {
     return {fmaf(a.x, factor, sum.x), fmaf(a.y, factor, sum.y), fmaf(a.z, factor, sum.z), fmaf(a.w, factor, sum.w)};
 }
 
-// By eight neighbouring lanes.
+// All but the values, by eight neighbouring lanes.
 template <int VALUES> DEV void stage_token(Token<VALUES>& token, const Op& op, const Step* step, int row) {
     int dim = op.head_dim, heads = op.out_width / dim, head = blockIdx.y, own = threadIdx.x % KEY_LANES;
-    const float* x = row_of(step, op.x, op.x_width, row);
-    const float *query = x + head % op.kv_heads * dim, *key = query + op.kv_heads * dim;
+    const float* query = row_of(step, op.x, op.x_width, row) + head % op.kv_heads * dim;
+    const float* key = query + op.kv_heads * dim;
     float beta = row_of(step, op.other, heads, row)[head], alpha = row_of(step, op.third, heads, row)[head];
     float rate = resolve(step, op.weight)[head], query_squares = 0, key_squares = 0, overlap = 0;
     float4 q[QUADS], k[QUADS];
@@ -104,9 +104,6 @@ template <int VALUES> DEV void stage_token(Token<VALUES>& token, const Op& op, c
         int at = 4 * (quad * KEY_LANES + own);
         q[quad] = quad_at(query, at, dim), k[quad] = quad_at(key, at, dim);
     }
-    const float* values = x + (2 * op.kv_heads + head) * dim;
-    UNROLL for (int quad = 0; quad < VALUES / 4; quad += KEY_LANES)
-        token.values[quad + own] = quad_at(values, blockIdx.x * VALUES + 4 * (quad + own), dim);
     UNROLL for (int quad = 0; quad < QUADS; quad++) {
         query_squares = add_products(query_squares, q[quad], q[quad]);
         key_squares = add_products(key_squares, k[quad], k[quad]);
@@ -122,6 +119,16 @@ template <int VALUES> DEV void stage_token(Token<VALUES>& token, const Op& op, c
     if (own > 0) return;
     token.decay = expf(rate * (alpha > 20 ? alpha : log1pf(expf(alpha))));
     token.strength = sigmoid(beta), token.overlap = overlap * query_factor * key_factor;
+}
+
+// By the whole block, which has a thread for each four values of a stage.
+template <int VALUES>
+DEV void stage_rows(Token<VALUES> (&tokens)[STAGE_ROWS], const Op& op, const Step* step, int first, int count) {
+    int row = threadIdx.x / (VALUES / 4), quad = threadIdx.x % (VALUES / 4), staged = threadIdx.x / KEY_LANES;
+    const float* head = row_of(step, op.x, op.x_width, first + row) + (2 * op.kv_heads + blockIdx.y) * op.head_dim;
+    float4 values = quad_at(head, blockIdx.x * VALUES + 4 * quad, row < count ? op.head_dim : 0);
+    if (warp_id() * (WARP / KEY_LANES) < count) stage_token(tokens[staged], op, step, first + min(staged, count - 1));
+    tokens[row].values[quad] = values;
 }
 
 // A thread's share of a head's memory. Neighbouring lanes have the same keys, which halves the cost of reading them.
@@ -177,9 +184,8 @@ template <int VALUES> KERNEL(4 * VALUES) delta_rule(Op op, Op norm, const Step* 
             cells.of_value[v][quad] = quad_at(memory + v * dim, 4 * Cells::key_quad(quad), held_keys);
 
         for (int first = run.first_row; first < end; first += STAGE_ROWS) {
-            int count = min(STAGE_ROWS, end - first), staged = threadIdx.x / KEY_LANES;
-            if (warp_id() * (WARP / KEY_LANES) < count)
-                stage_token(tokens[staged], op, step, first + min(staged, count - 1));
+            int count = min(STAGE_ROWS, end - first);
+            stage_rows(tokens, op, step, first, count);
             __syncthreads();
             for (int row = 0; warp_has_values && row < count; row++) {
                 float2 answers = cells.advance(tokens[row]);

@@ -38,8 +38,12 @@ DEV void store_tile(const Op& op, const Step* step, const float (&sums)[STRETCHE
     }
 }
 
-// With a scale for each half of a group, a whole tile needs more registers than two blocks can have.
+// A whole tile needs more registers than two blocks can have, if each half of a group has a scale, or on Turing, whose
+// copies pass through registers.
 template <class Type, int OCTETS> constexpr int resident_blocks() {
+#if __CUDA_ARCH__ == 750
+    if (OCTETS > 1) return 1;
+#endif
     if constexpr (OCTETS == 1) return 2;
     else return Type::SCALE_PER_HALF ? 1 : 2;
 }
