@@ -1,6 +1,6 @@
 """Parkade's engine: from a model file to a stream of text, inside a memory budget. It knows nothing of HTTP."""
 
-from engine.errors import BadRequest, ModelFileError, StartupError, Trouble, Unserved
+from engine.errors import BadRequest, ModelFileError, NoRoom, StartupError, Trouble, Unserved
 from engine.planning import Phase, Plan, plan
 from engine.reply import Reply
 from engine.request import Delta, Event, Finish, Logprob, Report, Request, Sampling, Timings
@@ -19,6 +19,7 @@ __all__ = [
     "Logprob",
     "MemoryLimit",
     "ModelFileError",
+    "NoRoom",
     "Phase",
     "Plan",
     "Reply",

@@ -18,6 +18,14 @@ class ModelFileError(StartupError):
         super().__init__(f"{source}: {defect}")
 
 
+class NoRoom(StartupError):
+    """Not even a short request fits."""
+
+    def __init__(self, message: str, needs: Mapping[str, Mapping[str, int]]) -> None:
+        super().__init__(message)
+        self.needs = needs  # For each device, the bytes of each item.
+
+
 class DeviceLost(Exception):
     """The device has failed in a way that only a new process can put right."""
 

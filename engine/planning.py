@@ -8,11 +8,12 @@ from functools import partial
 from engine.assembly import Assembly
 from engine.backends.choice import Choice, choose_device, open_device
 from engine.errors import DeviceLost, StartupError, Unserved
-from engine.files import ModelFile, locate
-from engine.memory.budget import budget_bytes
-from engine.memory.host import Capacity
-from engine.memory.ledger import Item, Ledger
-from engine.models.model import Model
+from engine.memory.budget import budget_of
+from engine.memory.host import Capacity, host_capacity
+from engine.memory.pool import MemoryPool
+from engine.models.division import MAIN, Division
+from engine.models.model import open_model
+from engine.placement import place, pools_for
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
 from engine.request import Sampling
@@ -32,7 +33,10 @@ class Phase:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """For a request that does not fit, the phases hold the least that it would need."""
+    """For a request that does not fit, the phases hold the least that it would need.
+
+    The budget and the peak are the main device's.
+    """
 
     fits: bool
     budget_bytes: int
@@ -42,24 +46,26 @@ class Plan:
     prompt_tokens: int
     max_tokens_granted: int
     chunk_tokens: int
+    placement: str
     refusal: str | None
     phases: Sequence[Phase]
 
 
 def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens: int | None = None) -> Plan:
     """By default, for the longest prompt that fits along with the output that every request is assured of."""
-    model = Model(ModelFile(locate(settings.model, settings.convert_to)))
-    choice = choose_device(settings)
-    budget = budget_bytes(settings, choice.name, partial(_measure, choice, settings))
-    ledger = Ledger(choice.name, budget, choice.footprint.granule_bytes)
-    parts = Assembly(model, ledger, choice.footprint, settings, lambda event, /, **fields: None, clock_s=lambda: 0.0)
-    arrival, pool = parts.arrival, parts.pool
+    model, choice = open_model(settings), choose_device(settings)
+    budgets = [
+        budget_of(settings, name, choice.name, host_capacity if name == "cpu" else partial(_measure, choice, settings))
+        for name in choice.sites
+    ]
+    placement = place(model, settings, budgets)
+    division = Division(model, placement.on_host)
+    pools = pools_for(division, budgets)
+    parts = Assembly(division, pools, settings, lambda event, /, **fields: None, clock_s=lambda: 0.0)
+    arrival = parts.arrival
     max_tokens = max_tokens or ASSURED_OUTPUT_TOKENS
     room_tokens = arrival.max_ctx - min(max_tokens, ASSURED_OUTPUT_TOKENS)
     prompt_tokens = prompt_tokens or max(min(arrival.max_prompt_tokens(max_tokens), room_tokens), 1)
-
-    def cost(tokens: int, shape: Shape) -> dict[Item, int]:
-        return pool.cost(1, ceil_div(tokens, PAGE_TOKENS), shape)
 
     refusal = None
     try:
@@ -67,26 +73,30 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
     except Unserved as error:
         refusal, granted, chunk_tokens = str(error), 0, arrival.least_chunk_tokens
         output_tokens = arrival.assured_tokens(prompt_tokens, max_tokens)
-        prefill = cost(prompt_tokens, arrival.least_step)
+        shapes = arrival.least_steps
     else:
-        prefill, chunk_tokens = _rehearse_prefill(parts, prompt_tokens)
-    peaks = {State.PREFILL: prefill}
+        shapes, chunk_tokens = _rehearse_prefill(parts, prompt_tokens)
+    spans = {State.PREFILL: (prompt_tokens, shapes)}
     if output_tokens > 1:  # Decoding peaks at its last step. The first token comes from prefill.
-        peaks[State.DECODING] = cost(prompt_tokens + output_tokens - 1, arrival.least_step if refusal else Shape(1, 1))
+        spans[State.DECODING] = (prompt_tokens + output_tokens - 1, shapes if refusal else {Shape(1, 1)})
+    phases = [_phase(state, pool, *span) for pool in pools for state, span in spans.items()]
     return Plan(
         fits=refusal is None,
-        budget_bytes=parts.ledger.budget_bytes,
-        peak_bytes=max(sum(items.values()) for items in peaks.values()),
+        budget_bytes=pools[MAIN].ledger.budget_bytes,
+        peak_bytes=max(sum(phase.items.values()) for phase in phases if phase.device == choice.name),
         max_prompt_tokens=arrival.max_prompt_tokens(max_tokens),
         prompt_tokens=prompt_tokens,
         max_tokens_granted=granted,
         chunk_tokens=chunk_tokens,
+        placement=placement.describe(model, choice.name),
         refusal=refusal,
-        phases=[
-            Phase(state.value, parts.ledger.device, {item.value: nbytes for item, nbytes in items.items()})
-            for state, items in peaks.items()
-        ],
+        phases=phases,
     )
+
+
+def _phase(state: State, pool: MemoryPool, tokens: int, shapes: set[Shape]) -> Phase:
+    cost = pool.cost(1, ceil_div(tokens, PAGE_TOKENS), pool.dearest(shapes))
+    return Phase(state.value, pool.ledger.device, pool.itemised(cost))
 
 
 def _measure(choice: Choice, settings: EngineSettings) -> Capacity:
@@ -108,16 +118,17 @@ class _Nobody:
     def ended(self, job: Job) -> None: ...
 
 
-def _rehearse_prefill(parts: Assembly, prompt_tokens: int) -> tuple[dict[Item, int], int]:
-    """What is held at the dearest step, and the largest chunk."""
+def _rehearse_prefill(parts: Assembly, prompt_tokens: int) -> tuple[set[Shape], int]:
+    """The shapes of its steps, and the largest chunk."""
     machine, prompt = Machine("plan", 0.0), range(prompt_tokens)
     job = Job(owner=_Nobody(), machine=machine, prompt=prompt, max_tokens=1, sampling=Sampling(), seed=0)
-    parts.pool.lease_weights()
+    for pool in parts.pools:
+        pool.lease_weights()
     parts.scheduler.submit([job])
-    costs, chunks = [], []
+    shapes, chunks = set(), []
     while step := parts.scheduler.plan():
-        costs.append(parts.pool.cost(1, len(job.pages), step.shape))
+        shapes.add(step.shape)
         chunks.append(step.rows[job])
         parts.scheduler.held()
         parts.scheduler.land([Pick(0) for _ in step.sampled])
-    return max(costs, key=lambda items: sum(items.values())), max(chunks)
+    return shapes, max(chunks)

@@ -1,6 +1,6 @@
-"""Runs the scheduler's steps on a device. Everything here blocks, so it is called off the event loop."""
+"""Runs the scheduler's steps on the devices. Everything here blocks, so it is called off the event loop."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +10,10 @@ from engine.files import ModelFile, Tensor
 from engine.files.blocks import BF16, F16
 from engine.memory.ledger import Item
 from engine.memory.pool import MemoryPool
-from engine.models.model import Model
+from engine.models.division import MAIN, Division
 from engine.programs.batch import Adjustment, Batch, Draw
-from engine.programs.operands import PANEL_ROWS, Matrix, Weight
+from engine.programs.operands import PANEL_ROWS, Matrix, Rows, Weight
+from engine.programs.program import Shape
 from engine.request import Logprob
 from engine.scheduling.job import Job, Pick, Step
 
@@ -20,58 +21,82 @@ REPEAT_WINDOW_TOKENS = 64
 
 
 class Runner:
-    def __init__(self, model: Model, pool: MemoryPool, device: Device) -> None:
-        self._model, self._pool, self._device = model, pool, device
+    def __init__(self, division: Division, pools: Sequence[MemoryPool], devices: Sequence[Device]) -> None:
+        self._model, self._division, self._pools, self._devices = division.model, division, pools, devices
+        self._sites = list(zip(pools, devices, strict=True))
 
-    def load(self) -> None:
-        """Make the weights resident: all of them or, after a MemoryError, none."""
-        self._pool.lease_standing()
-        self._pool.lease_weights()
+    def load(self, advance: Callable[[int], object] = lambda nbytes: None) -> None:
+        """Make the weights resident: all of them or, after a MemoryError, none. `advance` is told of each group."""
         try:
+            for pool in self._pools:
+                pool.lease_standing()
+                pool.lease_weights()
             self.back()
-            for group, lease in zip(self._model.weight_groups, self._pool.weights, strict=True):
-                for weight in group.weights:
-                    self._device.upload(weight, _slices(self._model.file, weight), lease.buffer)
+            for pool, device in self._sites:
+                for index, group in pool.portion.weight_groups.items():
+                    for weight in group.weights:
+                        device.upload(weight, _slices(self._model.file, weight), pool.weights[index].buffer)
+                    advance(group.tensor_bytes)
         except BaseException:
-            self._pool.release_weights()
+            for pool in self._pools:
+                pool.release_weights()
             raise
 
     def back(self) -> None:
         """Put memory behind the leases granted since the last call. Raises MemoryError if the system has none."""
-        self._pool.ledger.back(self._device.allocate)
+        for pool, device in self._sites:
+            pool.ledger.back(device.allocate)
 
-    def bindings(self) -> Bindings:
-        pool, inputs = self._pool, self._pool.standing.get(Item.INPUTS)
+    def bindings(self, site: int = MAIN) -> Bindings:
+        pool = self._pools[site]
         assert pool.scratch is not None
-        weights = [lease.buffer for lease in pool.weights]
+        weights = {index: lease.buffer for index, lease in pool.weights.items()}
+        inputs = pool.standing.get(Item.INPUTS)
         return Bindings(pool.scratch.buffer, weights, inputs.buffer if inputs else None)
 
     def run(self, step: Step) -> list[Pick]:
-        program, bindings, sampled = self._model.program(step.shape), self.bindings(), step.sampled
-        scratch = bindings.scratch
-        self._device.run(program, bindings, _batch(step))
+        shape, sampled = step.shape, step.sampled
+        self.run_segments(shape, [_batch(step, site) for site in range(len(self._sites))])
         if not sampled:
             return []
 
         picks = []
-        tokens = scratch.read(program.offsets[self._model.picks], 4 * len(sampled)).view(np.int32).tolist()
+        tokens = self.read(shape, self._model.picks, range(len(sampled))).view(np.int32).tolist()
         for output, (job, token) in enumerate(zip(sampled, tokens, strict=True)):
             logprob = None
             if job.top_logprobs is not None:
-                row_bytes = self._model.logits.row_bytes
-                logits = scratch.read(program.offsets[self._model.logits] + output * row_bytes, row_bytes)
+                logits = self.read(shape, self._model.logits, range(output, output + 1))
                 logprob = _logprob(logits.view(np.float32), token, job.top_logprobs)
             picks.append(Pick(token, logprob))
         return picks
 
+    def run_segments(self, shape: Shape, batches: Sequence[Batch]) -> None:
+        """`batches` are one for each site, and differ only in the state that they point to."""
+        bindings = [self.bindings(site) for site in range(len(batches))]
+        live = Shape(len(batches[MAIN].rows), len(batches[MAIN].draws))
+        for site, program, imports in self._division.segments(shape):
+            for rows in imports:
+                offset, nbytes = program.offsets[rows], live.rows_of(rows) * rows.row_bytes
+                bindings[site].scratch.write(offset, bindings[1 - site].scratch.read(offset, nbytes))
+            self._devices[site].run(program, bindings[site], batches[site])
+
+    def read(self, shape: Shape, result: Rows, rows: range) -> NDArray[np.uint8]:
+        """Some rows of the logits or the picks of the step that has just run."""
+        scratch = self._pools[MAIN].scratch
+        assert scratch is not None
+        offset = self._model.program(shape).offsets[result] + rows.start * result.row_bytes
+        return scratch.buffer.read(offset, len(rows) * result.row_bytes)
+
     def abandon(self) -> None:
         """The one call that does not block, and that may be made while a step runs."""
-        self._device.abandon()
+        for device in self._devices:
+            device.abandon()
 
     def close(self) -> None:
-        self._pool.release_weights()
-        self._pool.release_standing()
-        self._device.close()
+        for pool, device in self._sites:
+            pool.release_weights()
+            pool.release_standing()
+            device.close()
 
 
 def _slices(file: ModelFile, weight: Weight) -> Iterable[NDArray[np.uint8]]:
@@ -90,10 +115,11 @@ def _widened(raw: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
     return raw
 
 
-def _batch(step: Step) -> Batch:
+def _batch(step: Step, site: int) -> Batch:
     batch = Batch()
     for job, rows in step.rows.items():
-        batch.add_sequence(job.pages, job.stored, job.tokens(job.stored, job.stored + rows), recurrent=job.recurrent)
+        held, tokens = job.holdings[site], job.tokens(job.stored, job.stored + rows)
+        batch.add_sequence(held.pages, job.stored, tokens, recurrent=held.recurrent)
         if rows == job.unread:
             first, how = len(batch.adjustments), job.sampling
             batch.adjustments += _adjustments(job)

@@ -1,8 +1,7 @@
 """The engine on an event loop: a task for each request, and one more that runs their steps."""
 
-import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import asdict
 from typing import Self
 
@@ -11,27 +10,20 @@ import structlog
 from anyio.abc import TaskGroup
 
 from engine.assembly import Assembly
-from engine.backends.choice import choose_device, open_device
-from engine.backends.device import Device
+from engine.backends.choice import choose_device
 from engine.errors import DeviceLost, ModelFileError, StartupError
-from engine.files import ModelFile, locate
-from engine.memory.budget import budget_bytes, default_budget_bytes
-from engine.memory.ledger import Ledger
-from engine.models.model import Model
-from engine.programs.program import Shape
+from engine.files.progress import progress_bar
 from engine.reply import Reply
 from engine.request import Request
 from engine.runner import Runner
 from engine.scheduling.job import Exit, Step
 from engine.settings import EngineSettings
+from engine.startup import announce, prepare
 from engine.status import Status, take_status
 from engine.text import ChatTemplate, Tokenizer
-from engine.units import format_bytes
 from statemachine import Event
 
 log = structlog.get_logger()
-
-WARM_UP_ROWS = (1, 2, 4, 16, 32, 256)  # Between them, these reach every kernel that a model can use.
 
 
 class Engine:
@@ -39,7 +31,7 @@ class Engine:
     _work_arrived: anyio.Event
     device_lost: anyio.Event  # Once it is set, every request is refused, and only a new process can help.
 
-    def __init__(self, settings: EngineSettings, parts: Assembly, device: Device) -> None:
+    def __init__(self, settings: EngineSettings, parts: Assembly, runner: Runner) -> None:
         file = parts.model.file
         self.name = file.path.stem if settings.model.endswith(".gguf") else settings.model.removeprefix("hf:")
         self.tokenizer = Tokenizer(file)
@@ -50,7 +42,7 @@ class Engine:
         self.max_ctx = parts.arrival.max_ctx
         self.max_prompt_tokens = parts.arrival.max_prompt_tokens()
         self._settings, self._parts, self._scheduler = settings, parts, parts.scheduler
-        self._runner = Runner(parts.model, parts.pool, device)
+        self._runner = runner
         self._replies: set[Reply] = set()
 
     @classmethod
@@ -59,29 +51,20 @@ class Engine:
         choice = choose_device(settings)
         with ExitStack() as on_failure:
             try:
-                device = on_failure.enter_context(closing(open_device(choice, settings)))
-                model = Model(ModelFile(locate(settings.model, settings.convert_to)))
-                device.warm_up(model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS)
-                capacity = device.capacity()
-                asked = budget_bytes(settings, choice.name, lambda: capacity)
-                # People give a card's nominal size. Taken at its word, it would admit answers that cannot be finished.
-                budget = asked if asked <= capacity.free_bytes else default_budget_bytes(choice.name, capacity)
-                ledger = Ledger(choice.name, budget, device.footprint.granule_bytes)
-                parts = Assembly(model, ledger, device.footprint, settings, log.info, time.monotonic)
-                parts.require_room(None if settings.memory and budget == asked else capacity)
-                engine = cls(settings, parts, device)
-                on_failure.callback(parts.pool.release_standing)
-                engine._runner.load()
+                prepared = prepare(settings, choice, on_failure)
+                parts = prepared.parts
+                runner = Runner(parts.division, parts.pools, prepared.devices)
+                on_failure.callback(runner.close)
+                engine = cls(settings, parts, runner)
+                with progress_bar(sum(pool.tensor_bytes for pool in parts.pools), "loading") as advance:
+                    runner.load(advance)
             except MemoryError as error:
-                cause = f"the memory of {choice.name} is not free ({error})"
+                cause = f"the memory of {' or '.join(choice.sites)} is not free ({error})"
                 raise StartupError(f"{settings.model}: {cause}: stop other programs that use it") from error
             except DeviceLost as error:
                 raise StartupError(f"{choice.name} failed while loading {settings.model}: {error}") from error
             on_failure.pop_all()
-        if budget != asked:
-            sizes = [format_bytes(nbytes) for nbytes in (asked, capacity.free_bytes, budget)]
-            log.warning("notice", message="--memory is {}, but only {} are free, so the budget is {}".format(*sizes))
-        engine._announce(device, choice.reason)
+        announce(prepared, engine.name)
         return engine
 
     @asynccontextmanager
@@ -149,7 +132,7 @@ class Engine:
 
     async def _take_turn(self, step: Step, device_thread: anyio.CapacityLimiter) -> None:
         try:
-            if not self._parts.ledger.all_backed:
+            if not all(pool.ledger.all_backed for pool in self._parts.pools):
                 await anyio.to_thread.run_sync(self._runner.back, limiter=device_thread)
             self._scheduler.held()
             picks = await anyio.to_thread.run_sync(self._runner.run, step, limiter=device_thread)
@@ -174,21 +157,3 @@ class Engine:
     async def _all_over(self) -> None:
         for reply in list(self._replies):
             await reply.over.wait()
-
-    def _announce(self, device: Device, why_this_device: str) -> None:
-        parts = self._parts
-        log.info(
-            "loaded",
-            model=self.name,
-            device=device.description,
-            why=why_this_device,
-            weights=format_bytes(parts.pool.weight_bytes),
-            budget=format_bytes(parts.ledger.budget_bytes),
-            max_ctx=self.max_ctx,
-            max_prompt_tokens=self.max_prompt_tokens,
-        )
-        if self.max_prompt_tokens < self.max_ctx:
-            advice = "memory is tighter than the context limit; with --max-ctx fit, coding agents learn to shorten"
-            log.info("notice", message=f"{advice} their history in time")
-        if self.max_ctx > parts.model.context_tokens:
-            log.warning("notice", message=f"--max-ctx is past the model's own {parts.model.context_tokens} tokens")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.assembly import Assembly
+from engine.memory.pool import MemoryPool
 from statemachine import TRANSITIONS
 
 
@@ -43,14 +44,19 @@ class Status:
     live: Sequence[LiveRequest]
 
 
+def _memory_status(pool: MemoryPool) -> MemoryStatus:
+    ledger = pool.ledger
+    items = pool.itemised(ledger.items)
+    return MemoryStatus(ledger.device, ledger.budget_bytes, ledger.leased_bytes, ledger.peak_bytes, items)
+
+
 def take_status(parts: Assembly, name: str) -> Status:
-    ledger, now_s = parts.ledger, parts.trace.clock_s()
-    items = {item.value: nbytes for item, nbytes in ledger.items.items() if nbytes}
+    now_s = parts.trace.clock_s()
     jobs = [*parts.scheduler.running, *parts.scheduler.waiting]
     counts = Counter(job.machine.state for job in jobs)
     return Status(
-        memory=[MemoryStatus(ledger.device, ledger.budget_bytes, ledger.leased_bytes, ledger.peak_bytes, items)],
-        models=[ModelStatus(name, "target", resident=bool(parts.pool.weights))],
+        memory=[_memory_status(pool) for pool in parts.pools],
+        models=[ModelStatus(name, "target", resident=all(pool.weights for pool in parts.pools))],
         requests={state.value: counts[state] for state in TRANSITIONS},
         live=[
             LiveRequest(

@@ -5,10 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import msgspec
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
+from api.commands.table import print_items
 from api.config import values
 from api.config.arguments import Flag, help_text, read_values
 from api.config.sources import configure, scan_server_arguments
@@ -50,15 +48,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _show(result: Plan) -> None:
-    table = Table(box=box.SIMPLE, show_footer=True, pad_edge=False)
-    table.add_column("item", footer="total")
-    for phase in result.phases:
-        total = format_bytes(sum(phase.items.values()))
-        table.add_column(f"{phase.state} on {phase.device}", footer=total, justify="right")
-    for item in dict.fromkeys(item for phase in result.phases for item in phase.items):
-        table.add_row(item, *(format_bytes(phase.items.get(item, 0)) for phase in result.phases))
-    Console(markup=False, highlight=False).print(table)
-
+    print_items({f"{phase.state} on {phase.device}": phase.items for phase in result.phases})
+    print(f"Placement: {result.placement}.")
     if result.fits:
         print(
             f"Fits: a prompt of {result.prompt_tokens:,} tokens, read {result.chunk_tokens:,} at a time, and "

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import anyio
 import structlog
 
+from api.commands.table import print_items
 from api.config.arguments import help_text
 from api.config.settings import CONFIG, FLAGS
 from api.config.sources import configure, scan_server_arguments
@@ -13,7 +14,7 @@ from api.dialects.base import Served
 from api.errors import CommandError
 from api.logs import configure_logs
 from api.server.lifetime import listen, serve
-from engine import Engine, StartupError
+from engine import Engine, NoRoom, StartupError
 
 log = structlog.get_logger()
 
@@ -37,9 +38,12 @@ def run(arguments: Sequence[str]) -> int:
                 log.warning("notice", message=notice)
             anyio.run(serve, Served(engine, settings), listener)
     except StartupError as error:
+        needs = {"needs": error.needs} if isinstance(error, NoRoom) else {}
         if settings.log_format == "console":
+            for columns in needs.values():
+                print_items(columns)
             raise CommandError(str(error)) from None
-        log.error("startup_failed", message=str(error))
+        log.error("startup_failed", message=str(error), **needs)
         return 1
     except Exception:
         log.exception("crashed")  # Through the log, so that a JSON trace stays JSON.

@@ -1,6 +1,7 @@
 """The one typed configuration, and the table of flags that fills it. A new setting is a field and a row."""
 
 import re
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -58,6 +59,15 @@ def _context_limit(text: str) -> int | Literal["fit"] | None:
         raise ValueError("expected a number of tokens such as 8192 or 128K, or fit") from None
 
 
+def _gpu_layers(text: str) -> int | None:
+    if (word := text.strip().lower()) in ("auto", "-1", "all"):
+        return sys.maxsize if word == "all" else None
+    try:
+        return values.count(least=0)(text)
+    except ValueError:
+        raise ValueError("expected a number of layers, all or auto") from None
+
+
 CONFIG = Flag("--config", "FILE", values.path, "A TOML file of settings")
 
 # fmt: off
@@ -85,6 +95,12 @@ FLAGS = (
     Flag("--max-ctx", "N", _context_limit,
          "The most tokens in a prompt and its answer, or `fit` for what memory holds", "the model's own"),
     Flag("--ubatch-size", "N", values.count(), "The most prompt tokens that one step reads", "512"),
+
+    Flag("--target-gpu", "N", values.count(0), "The card to use, as CUDA numbers them", "0"),
+    Flag("--n-gpu-layers", "N", _gpu_layers, "How many layers the card runs; 99 or `all` for all", "as many as fit"),
+    Flag("--cpu-moe", "", values.switch, "Keep all routed experts on the host"),
+    Flag("--n-cpu-moe", "N", values.count(0), "Keep the routed experts of the first N layers on the host",
+         "as few as fit"),
 
     Flag("--temp", "X", values.within(ranges.Temperature), "Sampling temperature; 0 is greedy", "1"),
     Flag("--top-k", "N", values.within(ranges.TopK), "Keep the N likeliest tokens; 0 keeps all", "0"),

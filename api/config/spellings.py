@@ -38,7 +38,6 @@ class Lacking:
 
 
 _NO_DRAFTS = "this version has no speculative decoding"
-_NO_PLACEMENT = "this version runs the whole model on one device"
 _NO_COMPRESSION = "this version does not compress prompts"
 _NO_CACHE = "this version has no prefix cache"
 _NO_PAGE = "this version has no web page"
@@ -55,6 +54,10 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Alias("-ub", "--ubatch-size"),
     Alias("-np --parallel", "--max-running", automatic=("-1",)),
     Alias("-dev", "--device"),
+    Alias("-mg --main-gpu", "--target-gpu"),
+    Alias("-ngl --gpu-layers", "--n-gpu-layers"),
+    Alias("-cmoe", "--cpu-moe", takes=Takes.NOTHING),
+    Alias("-ncmoe", "--n-cpu-moe"),
     Alias("--temperature", "--temp"),
     Alias("--repetition-penalty", "--repeat-penalty"),
     Ignored("-b --batch-size", "--ubatch-size bounds a step"),
@@ -71,9 +74,8 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Ignored("--metrics --slots --no-slots", "/status has the server's state", Takes.NOTHING),
     Ignored("-v --verbose", "the trace is always on", Takes.NOTHING),
     Ignored("--sleep-idle-seconds", "this version keeps the model loaded"),
-    Ignored("-ngl --gpu-layers --n-gpu-layers -ncmoe --n-cpu-moe -ot --override-tensor", _NO_PLACEMENT),
-    Ignored("--target-gpu -mg --main-gpu -sm --split-mode -ts --tensor-split", _NO_PLACEMENT),
-    Ignored("-cmoe --cpu-moe", _NO_PLACEMENT, Takes.NOTHING),
+    Ignored("-ot --override-tensor", "--n-gpu-layers and --n-cpu-moe choose what stays on the host"),
+    Ignored("-sm --split-mode -ts --tensor-split", "a model runs on one card"),
     Ignored("--draft -md --model-draft --spec-draft-model --spec-type --draft-residency", _NO_DRAFTS),
     Ignored("--budget --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min --draft-max --draft-min", _NO_DRAFTS),
     Ignored("--draft-gpu --draft-device -devd --spec-draft-device -ngld --spec-draft-ngl", _NO_DRAFTS),

@@ -20,17 +20,31 @@ class Choice(NamedTuple):
     reason: str
 
     @property
-    def footprint(self) -> Footprint:
-        return Footprint() if self.name == "cpu" else CudaFootprint()
+    def sites(self) -> list[str]:
+        """The devices that may each hold a part of the model."""
+        return list(dict.fromkeys((self.name, "cpu")))
+
+
+def footprint_of(device: str) -> Footprint:
+    return Footprint() if device == "cpu" else CudaFootprint()
 
 
 def choose_device(settings: EngineSettings) -> Choice:
     """A device that is named is taken on trust, so that a card can be planned for without being present."""
-    if settings.device != "auto":
-        return Choice("cuda:0" if settings.device == "cuda" else settings.device, "named by --device")
+    device, card = settings.device, f"cuda:{settings.target_gpu or 0}"
+    if settings.target_gpu is not None and device.startswith("cuda:") and device != card:
+        raise StartupError(f"--device {device} and --target-gpu {settings.target_gpu} name different cards")
+    if settings.n_gpu_layers == 0:
+        return Choice("cpu", "--n-gpu-layers is 0")
+    if device != "auto":
+        return Choice(card if device == "cuda" else device, "named by --device")
     # CuPy takes a second and much memory to import, which a machine with no driver should not pay.
-    obstacle = _cuda_obstacle(0) if _has_driver() else "no NVIDIA driver is installed"
-    return Choice("cpu", obstacle) if obstacle else Choice("cuda:0", "it is the first CUDA card")
+    if not _has_driver():
+        return Choice("cpu", "no NVIDIA driver is installed")
+    if settings.target_gpu:  # A wrong ordinal must be an error, and not a slow server.
+        return Choice(card, "named by --target-gpu")
+    obstacle = _cuda_obstacle(0)
+    return Choice("cpu", obstacle) if obstacle else Choice(card, "it is the first CUDA card")
 
 
 def open_device(choice: Choice, settings: EngineSettings) -> Device:
@@ -38,7 +52,8 @@ def open_device(choice: Choice, settings: EngineSettings) -> Device:
         return CpuDevice(settings.threads)
     ordinal = int(choice.name.removeprefix("cuda:"))
     if obstacle := _cuda_obstacle(ordinal):
-        raise StartupError(f"--device {settings.device}: {obstacle}; or use --device cpu")
+        flag = f"--device {settings.device}" if settings.target_gpu is None else f"--target-gpu {settings.target_gpu}"
+        raise StartupError(f"{flag}: {obstacle}; or use --device cpu")
     from engine.backends.cuda.device import CudaDevice
 
     return CudaDevice(ordinal)

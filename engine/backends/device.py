@@ -1,6 +1,6 @@
 """All that the engine asks of a device. Work happens in the order asked, and `run` returns once it has landed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,8 +18,15 @@ class Bindings(NamedTuple):
     """Where a program's leases are for this one step. Programs hold no addresses, so memory can move between steps."""
 
     scratch: Buffer
-    weights: Sequence[Buffer]
+    weights: Mapping[int, Buffer]  # By the group's index in the model. Another device may have some of them.
     inputs: Buffer | None = None  # Where the batch is copied to, on a device that cannot read the host's memory.
+
+    def addresses(self) -> NDArray[np.uint64]:
+        """The table that operands are resolved through: the scratch, and then each group."""
+        table = [self.scratch.address] + [0] * (max(self.weights, default=-1) + 1)
+        for index, buffer in self.weights.items():
+            table[1 + index] = buffer.address
+        return np.array(table, np.uint64)
 
 
 class Device(Protocol):

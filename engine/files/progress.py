@@ -1,6 +1,7 @@
 """News of a slow first start."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,17 +9,32 @@ from functools import partial
 import structlog
 
 from engine.files.defects import one_line
+from engine.units import format_bytes
+
+LINE_INTERVAL_S = 5.0
 
 
 def announce(news: str) -> None:
     structlog.get_logger().info("notice", message=one_line(news))
 
 
+class _Lines:
+    def __init__(self, total_bytes: int, doing: str) -> None:
+        self._total_bytes, self._doing = total_bytes, doing
+        self._done_bytes, self._said_s = 0, time.monotonic()
+
+    def __call__(self, nbytes: int) -> None:
+        self._done_bytes += nbytes
+        if time.monotonic() - self._said_s >= LINE_INTERVAL_S:
+            announce(f"{self._doing}: {format_bytes(self._done_bytes)} of {format_bytes(self._total_bytes)}")
+            self._said_s = time.monotonic()
+
+
 @contextmanager
-def progress_bar(total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each count of bytes done. The bar is drawn only on a terminal."""
+def progress_bar(total_bytes: int, doing: str) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each count of bytes done. Off a terminal, log lines stand for the bar."""
     if not sys.stderr.isatty():
-        yield lambda _: None
+        yield _Lines(total_bytes, doing)
         return
 
     from rich.console import Console

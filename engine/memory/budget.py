@@ -1,6 +1,7 @@
 """From `--memory` to a budget."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from engine.errors import StartupError
 from engine.memory.host import Capacity
@@ -12,17 +13,35 @@ HOST_MARGIN_SHARE = 0.05  # Of what is free, left for other programs.
 CARD_MARGIN_BYTES = 256 * MIB  # For a desktop, and for what the driver takes later without saying.
 
 
-def budget_bytes(settings: EngineSettings, device: str, measure: Callable[[], Capacity]) -> int:
+@dataclass(frozen=True)
+class Budget:
+    device: str
+    nbytes: int
+    measured: Capacity | None = None  # If the budget is what was free, and so raising --memory may be no help.
+    asked_bytes: int | None = None  # If that was more than was free.
+
+    @classmethod
+    def of_free(cls, device: str, capacity: Capacity) -> "Budget":
+        host_margin_bytes = int(capacity.free_bytes * HOST_MARGIN_SHARE) + HOST_OVERHEAD_BYTES
+        margin_bytes = host_margin_bytes if device == "cpu" else CARD_MARGIN_BYTES
+        return cls(device, max(capacity.free_bytes - margin_bytes, 0), capacity)
+
+    def within(self, capacity: Capacity) -> "Budget":
+        """People give a card's nominal size. Taken at its word, it would admit answers that cannot be finished."""
+        if self.nbytes <= capacity.free_bytes:
+            return self
+        return replace(Budget.of_free(self.device, capacity), asked_bytes=self.nbytes)
+
+
+def budget_of(settings: EngineSettings, device: str, main_device: str, measure: Callable[[], Capacity]) -> Budget:
     """`measure` is called only if the budget is not given as a size."""
+    amounts = {}
     for limit in settings.memory:
-        if limit.device is not None and device not in (limit.device, f"{limit.device}:0"):
-            raise StartupError(f"--memory names {limit.device}, but the model runs on {device} alone")
-    if settings.memory:
-        amount = settings.memory[-1].amount
-        return amount if isinstance(amount, int) else int(amount * measure().total_bytes)
-    return default_budget_bytes(device, measure())
-
-
-def default_budget_bytes(device: str, capacity: Capacity) -> int:
-    host_margin_bytes = int(capacity.free_bytes * HOST_MARGIN_SHARE) + HOST_OVERHEAD_BYTES
-    return max(capacity.free_bytes - (host_margin_bytes if device == "cpu" else CARD_MARGIN_BYTES), 0)
+        named = {None: main_device, "cuda": "cuda:0" if main_device == "cpu" else main_device}.get(limit.device)
+        named = named or limit.device
+        if named not in (main_device, "cpu"):
+            raise StartupError(f"--memory names {limit.device}, but the model runs on {main_device}")
+        amounts[named] = limit.amount
+    if (amount := amounts.get(device)) is None:
+        return Budget.of_free(device, measure())
+    return Budget(device, amount if isinstance(amount, int) else int(amount * measure().total_bytes))

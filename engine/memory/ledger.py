@@ -43,6 +43,7 @@ class Buffer(Protocol):
 
 @dataclass(frozen=True)
 class Shortfall:
+    device: str
     items: Mapping[Item, int]  # All that the device would have had to hold.
     available_bytes: int
 
@@ -52,7 +53,8 @@ class Shortfall:
 
     def __str__(self) -> str:
         terms = " + ".join(f"{item} {format_bytes(nbytes)}" for item, nbytes in self.items.items() if nbytes)
-        return f"{format_bytes(self.needed_bytes)} ({terms}), but the budget is {format_bytes(self.available_bytes)}"
+        needed, available = format_bytes(self.needed_bytes), format_bytes(self.available_bytes)
+        return f"{needed} on {self.device} ({terms}), but the budget is {available}"
 
 
 @dataclass(eq=False)
@@ -100,7 +102,7 @@ class Ledger:
     def shortfall(self, totals: Mapping[Item, int]) -> Shortfall | None:
         """Whether these items could grow or shrink to these totals, with the others as they are."""
         items = {**self.items, **totals}
-        return Shortfall(items, self.budget_bytes) if sum(items.values()) > self.budget_bytes else None
+        return Shortfall(self.device, items, self.budget_bytes) if sum(items.values()) > self.budget_bytes else None
 
     def reserve(self, item: Item, sizes: Sequence[int]) -> list[Lease] | Shortfall:
         """One lease for each size: all of them, or none."""

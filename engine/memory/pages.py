@@ -4,6 +4,7 @@ The pool never holds a slab more than its live pages need. So what a number of p
 a granted page cannot fail through fragmentation, and memory that is returned is really free.
 """
 
+import sys
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -34,12 +35,14 @@ class Page:
 
 
 class PagePool:
+    """Pages of no bytes, on a device where no layer has attention, cost nothing and are never taken."""
+
     def __init__(self, ledger: Ledger, page_bytes: int) -> None:
         self._ledger = ledger
         self.page_bytes = page_bytes
         self.pages_per_slab = next(
             pages
-            for pages in count(ceil_div(LEAST_SLAB_BYTES, page_bytes))
+            for pages in count(ceil_div(LEAST_SLAB_BYTES, page_bytes or 1))
             if ledger.charge(pages * page_bytes) <= pages * page_bytes * (1 + MOST_ROUNDING_WASTE)
         )
         self.slab_bytes = ledger.charge(self.pages_per_slab * page_bytes)
@@ -50,6 +53,8 @@ class PagePool:
         return ceil_div(pages, self.pages_per_slab) * self.slab_bytes
 
     def pages_within(self, nbytes: int) -> int:
+        if not self.page_bytes:
+            return sys.maxsize if nbytes >= 0 else 0
         return max(nbytes, 0) // self.slab_bytes * self.pages_per_slab
 
     def take(self, pages: int) -> list[Page]:

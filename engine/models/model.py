@@ -1,11 +1,12 @@
 """A model as the rest of the engine sees it: its sizes, and a program for each shape of step."""
 
 from engine.errors import ModelFileError
-from engine.files import ModelFile
+from engine.files import ModelFile, locate
 from engine.models.architectures import ARCHITECTURES
 from engine.models.parts import Parts
 from engine.programs.builder import Builder
 from engine.programs.program import Program, Shape, lay_out
+from engine.settings import EngineSettings
 
 
 class Model:
@@ -29,17 +30,23 @@ class Model:
         self.recurrent_bytes = parts.recurrent_bytes
         self.context_tokens = parts.size("context_length")
         self.vocabulary_size = decoder.embedding.rows
+        self.layer_count = len(decoder.layers)
+        self.is_tied = decoder.output.weight is decoder.embedding
 
         step = Builder()
         hidden = decoder.hidden(step)
         self._reading_ops = tuple(step.ops)
         self.logits = decoder.logits(step, step.select_outputs(hidden))
         self.picks = step.sample(self.logits)
-        self._sampling_ops = tuple(step.ops)
-        self.op_count = len(step.ops)
+        self.ops = tuple(step.ops)
         self._programs: dict[Shape, Program] = {}
 
     def program(self, shape: Shape) -> Program:
         if shape not in self._programs:
-            self._programs[shape] = lay_out(self._sampling_ops if shape.outputs else self._reading_ops, shape)
+            self._programs[shape] = lay_out(self.ops if shape.outputs else self._reading_ops, shape)
         return self._programs[shape]
+
+
+def open_model(settings: EngineSettings) -> Model:
+    """A hub name or a checkpoint is first fetched or converted."""
+    return Model(ModelFile(locate(settings.model, settings.convert_to)))

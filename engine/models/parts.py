@@ -34,6 +34,11 @@ class WeightGroup:
     def nbytes(self) -> int:
         return round_up(self.weights[-1].offset + self.weights[-1].nbytes, ALIGNMENT_BYTES) if self.weights else 0
 
+    @property
+    def tensor_bytes(self) -> int:
+        """Without padding."""
+        return sum((each.tensor if isinstance(each, Matrix) else each).nbytes for each in self.weights)
+
 
 class Parts:
     """Hands a file's tensors to an architecture, checking each shape, so that no kernel meets a wrong one.

@@ -40,6 +40,7 @@ class Program:
     ops: Sequence[Op]
     offsets: Mapping[Rows, int]
     scratch_bytes: int
+    resumes: bool = False  # A later segment of a step, on a device that has been given the batch already.
 
 
 def lay_out(ops: Sequence[Op], shape: Shape) -> Program:

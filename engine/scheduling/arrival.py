@@ -1,8 +1,11 @@
 """The decision on arrival. It is made as if the request were alone, so that load never changes the outcome."""
 
+from collections.abc import Sequence
+
 from engine.errors import Trouble, Unserved
 from engine.memory.ledger import Shortfall
 from engine.memory.pool import MemoryPool
+from engine.models.division import MAIN
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
 from engine.settings import EngineSettings
@@ -13,15 +16,15 @@ LEAST_CHUNK_TOKENS = 32  # Below this, prefill is a crawl.
 
 
 class Arrival:
-    def __init__(self, pool: MemoryPool, settings: EngineSettings, trained_tokens: int) -> None:
-        self._pool = pool
+    def __init__(self, pools: Sequence[MemoryPool], settings: EngineSettings, trained_tokens: int) -> None:
+        self._pools = pools
         self.least_chunk_tokens = min(LEAST_CHUNK_TOKENS, settings.ubatch_size)
 
         # The dearest step that a request may be unable to avoid. Whoever has room for it can always advance alone.
-        shapes = {Shape.holding(rows + 1, outputs) for rows in range(self.least_chunk_tokens) for outputs in (0, 1)}
-        self.least_step = max(sorted(shapes), key=pool.scratch_bytes)
-        spare_bytes = pool.ledger.budget_bytes - sum(pool.cost(1, 0, self.least_step).values())
-        self.capacity_tokens = pool.pages.pages_within(spare_bytes) * PAGE_TOKENS
+        # The steps that a request may be unable to avoid. Whoever has room for the dearest can always advance alone.
+        rows = range(1, self.least_chunk_tokens + 1)
+        self.least_steps = {Shape.holding(count, outputs) for count in rows for outputs in (0, 1)}
+        self.capacity_tokens = min(map(self._capacity_tokens, pools))
         if settings.max_ctx == "fit":  # If nothing fits at all, let the refusal be about memory.
             self.max_ctx = min(self.capacity_tokens, trained_tokens) or trained_tokens
         else:
@@ -35,7 +38,13 @@ class Arrival:
 
     def shortfall(self, prompt_tokens: int, output_tokens: int) -> Shortfall | None:
         # The last token of the output is sent, but never stored.
-        return self._pool.shortfall(1, ceil_div(prompt_tokens + output_tokens - 1, PAGE_TOKENS), self.least_step)
+        pages = ceil_div(prompt_tokens + output_tokens - 1, PAGE_TOKENS)
+        shortfalls = (pool.shortfall(1, pages, pool.dearest(self.least_steps)) for pool in self._pools)
+        return next(filter(None, shortfalls), None)
+
+    def remedy(self, shortfall: Shortfall) -> str:
+        which = "" if shortfall.device == self._pools[MAIN].ledger.device else f"{shortfall.device}="
+        return f"raise --memory to {which}{ceil_div(shortfall.needed_bytes, MIB)}MiB"
 
     def assured_tokens(self, prompt_tokens: int, max_tokens: int | None) -> int:
         """The output that must fit for the request to be served."""
@@ -53,7 +62,7 @@ class Arrival:
                 Trouble.NEVER_FITS,
                 f"a prompt of {prompt_tokens} tokens and {assured} of output need {shortfall}. "
                 + (f"The longest prompt that fits is {longest} tokens: shorten it, or " if longest else "To serve it, ")
-                + remedy(shortfall),
+                + self.remedy(shortfall),
                 needed_bytes=shortfall.needed_bytes,
                 available_bytes=shortfall.available_bytes,
                 max_prompt_tokens=longest,
@@ -61,9 +70,9 @@ class Arrival:
             )
         return min(self._wanted_tokens(prompt_tokens, max_tokens), self.capacity_tokens + 1 - prompt_tokens)
 
+    def _capacity_tokens(self, pool: MemoryPool) -> int:
+        spare_bytes = pool.ledger.budget_bytes - sum(pool.cost(1, 0, pool.dearest(self.least_steps)).values())
+        return pool.pages.pages_within(spare_bytes) * PAGE_TOKENS
+
     def _wanted_tokens(self, prompt_tokens: int, max_tokens: int | None) -> int:
         return min(max_tokens or self.max_ctx, max(self.max_ctx - prompt_tokens, 1))
-
-
-def remedy(shortfall: Shortfall) -> str:
-    return f"raise --memory to {ceil_div(shortfall.needed_bytes, MIB)}MiB"

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from engine.errors import Unserved
-from engine.memory.ledger import Lease
-from engine.memory.pages import Page
+from engine.memory.pool import Holding
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
 from engine.request import Logprob, Sampling
@@ -58,9 +57,8 @@ class Job:
     prompt_tokens: int = field(init=False)
     output: list[int] = field(default_factory=list)
     output_counts: Counter[int] = field(default_factory=Counter)
-    pages: list[Page] = field(default_factory=list)
-    recurrent: Lease | None = None
-    stored: int = 0  # How many tokens, of the prompt and then the output, the pages and the recurrent state hold.
+    holdings: list[Holding] = field(default_factory=list)  # One for each device, while it is admitted.
+    stored: int = 0  # How many tokens, of the prompt and then the output, the holdings have taken in.
     exit: Exit | None = None
 
     def __post_init__(self) -> None:

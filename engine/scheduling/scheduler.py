@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from engine.errors import Trouble, Unserved
-from engine.memory.pool import MemoryPool
+from engine.memory.pool import Holding, MemoryPool
 from engine.programs.operands import PAGE_TOKENS
 from engine.scheduling.arrival import Arrival
 from engine.scheduling.job import Exit, Job, Pick, Step
@@ -23,8 +23,8 @@ MEMORY_RETRY_AFTER_S = 10
 
 
 class Scheduler:
-    def __init__(self, pool: MemoryPool, arrival: Arrival, settings: EngineSettings, trace: Trace) -> None:
-        self._pool, self._arrival, self._settings, self._trace = pool, arrival, settings, trace
+    def __init__(self, pools: Sequence[MemoryPool], arrival: Arrival, settings: EngineSettings, trace: Trace) -> None:
+        self._pools, self._arrival, self._settings, self._trace = pools, arrival, settings, trace
         self.running: list[Job] = []  # Oldest first, counting from a job's first admission.
         self.waiting: deque[Job] = deque()  # The preempted, oldest first; then the rest, as they arrived.
         self._step: Step | None = None  # The turn in progress.
@@ -82,11 +82,10 @@ class Scheduler:
         while (step := self._largest_step()) is None:
             assert len(self.running) > 1, "a request that was granted on arrival does not fit alone"
             self._preempt(self.running[-1], "memory_short")
-        self._pool.lease_scratch(step.shape)  # First, since it may be shrinking to make room for pages.
-        for job in self.running:
-            job.recurrent = job.recurrent or self._pool.lease_recurrent()
-            if missing := job.pages_needed() - len(job.pages):
-                job.pages += self._pool.pages.take(missing)
+        for site, pool in enumerate(self._pools):
+            pool.lease_scratch(step.shape)  # First, since it may be shrinking to make room for pages.
+            for job in self.running:
+                pool.grow(job.holdings[site], job.pages_needed())
         self._step = step
         return step
 
@@ -146,6 +145,7 @@ class Scheduler:
                 return
             self.waiting.remove(job)
             self.running.append(job)
+            job.holdings = [Holding() for _ in self._pools]
             self._trace.note("admit", job, prompt_tokens=job.prompt_tokens, max_tokens_granted=job.max_tokens)
             self._trace.move(job, Event.ADMITTED)
 
@@ -161,7 +161,10 @@ class Scheduler:
         # With a page to spare for each, or the newcomer might be preempted before it had made any headway.
         pages = sum(job.pages_needed(further_tokens=PAGE_TOKENS) for job in jobs)
         step = share(jobs, wanted_chunk(jobs, self._settings.ubatch_size))
-        return not self._pool.shortfall(len(jobs), pages, step.shape)
+        return self._fits(len(jobs), pages, step)
+
+    def _fits(self, sequences: int, pages: int, step: Step) -> bool:
+        return not any(pool.shortfall(sequences, pages, step.shape) for pool in self._pools)
 
     def _largest_step(self) -> Step | None:
         pages = sum(job.pages_needed() for job in self.running)
@@ -169,7 +172,7 @@ class Scheduler:
         least = self._arrival.least_chunk_tokens
         for chunk in _halvings(least if self._starved else wanted, least):
             step = share(self.running, chunk)
-            if not self._pool.shortfall(len(self.running), pages, step.shape):
+            if self._fits(len(self.running), pages, step):
                 clamped = chunk if chunk < wanted else None
                 if clamped and clamped != self._clamped_chunk:
                     self._trace.note("clamp", self.running[0], what="chunk_tokens", requested=wanted, granted=chunk)
@@ -203,13 +206,12 @@ class Scheduler:
         if not leaving:
             return
         self.running = [job for job in self.running if job.exit is None]
-        self._pool.pages.release([page for job, _ in leaving for page in job.pages])
-        for job, _ in leaving:
-            self._pool.release_recurrent(job.recurrent)
-        if not self.running:
-            self._pool.release_scratch()
+        for site, pool in enumerate(self._pools):
+            pool.release(job.holdings[site] for job, _ in leaving)
+            if not self.running:
+                pool.release_scratch()
         for job, why in reversed(leaving):
-            job.pages, job.recurrent, job.stored = [], None, 0
+            job.holdings, job.stored = [], 0
             if why.event is Event.PREEMPTED:  # It keeps its tokens, and reads them again when its turn comes.
                 job.exit = None
                 self._trace.move(job, why.event, why.cause)

@@ -88,7 +88,7 @@ def test_a_busy_port_is_found_before_the_model_is_looked_at():
 
 def test_the_console_log_gives_notices_and_the_url_and_ctrl_c_is_quiet(tiny_model):
     with terminal("serve", "-m", tiny_model, "--port", "0", "-ngl", "99") as (process, type_until):
-        assert "-ngl is ignored" in type_until("", "http://127.0.0.1:")
+        assert "--n-gpu-layers changed nothing" in type_until("", "http://127.0.0.1:")
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in type_until("", "stopped")
         assert process.wait(30) == 0

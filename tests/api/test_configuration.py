@@ -169,20 +169,21 @@ def test_a_wrong_file_names_the_key(toml, content, message):
         (
             "--target T --draft D --daemon --prefill-drafter P --prefill-threshold 8000 --prefill-keep-ratio 0.05 "
             "--target-gpu 0 --draft-gpu 1 --draft-feature-mirror",
-            {},
-            8,
+            {"target_gpu": 0},
+            7,
         ),
         (
             "-m T --alias NAME -c 32768 -ngl 99 --spec-draft-model D --spec-type draft-dspark --spec-draft-n-max 4 "
             "-ngld 99 --jinja -np 1 --port 8090 --no-mmap -b 1024 -ub 512 --ctx-checkpoints 4 --webui-mcp-proxy",
-            {"alias": "NAME", "max_ctx": 32768, "max_running": 1, "port": 8090},
-            10,
+            {"alias": "NAME", "max_ctx": 32768, "max_running": 1, "port": 8090, "n_gpu_layers": 99},
+            9,
         ),
         (
             "-m T --cpu-moe -c 524288 -b 8192 -ub 8192 -fa on --port 8000 -fit off --spec-draft-device none",
-            {"max_ctx": 524288, "ubatch_size": 8192},
-            5,
+            {"max_ctx": 524288, "ubatch_size": 8192, "cpu_moe": True},
+            4,
         ),
+        ("-m T -cmoe -ncmoe 0 -ngl -1 -mg 1", {"cpu_moe": True, "n_cpu_moe": 0, "target_gpu": 1}, 0),
     ],
 )
 def test_other_servers_command_lines(line, expected, notices):

@@ -8,7 +8,7 @@ from engine.files import ModelFile
 from engine.memory.budget import CARD_MARGIN_BYTES
 from engine.models.model import Model
 from engine.programs.program import Shape
-from engine.service import WARM_UP_ROWS
+from engine.startup import WARM_UP_ROWS
 from engine.units import GIB, MIB
 from tests import emulator
 from tests.emulator.machine import CODE_BYTES_PER_KERNEL

@@ -14,7 +14,7 @@ from engine.programs.batch import ADJUSTMENT, Adjustment, Draw
 from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Rows
 from engine.programs.program import Shape, bucket
-from engine.service import WARM_UP_ROWS
+from engine.startup import WARM_UP_ROWS
 from tests.support.devices import cuda_device
 from tests.support.models import VOCAB_SIZE, write_llama
 from tests.support.reader import Reader, logits_of, mean_divergence

@@ -8,20 +8,21 @@ from tests.support.server import plan, serve
 
 # Each of these needs thousands of tokens, and so minutes here. The test of preemption below stands in for the first.
 TOO_LONG = ("b02_neighbours", "b09_a_huge_limit", "heartbeats_are_empty", "a_client_that_stops_reading")
+ALL_ON_THE_CARD = {"PARKADE_DEVICE": "cuda", "PARKADE_N_GPU_LAYERS": "all"}  # Or a tight budget would move layers off.
 
 
 def test_the_serving_tests_pass(tmp_path):
     faults = emulator.Faults(tmp_path / "faults")
     files = [f"tests/api/test_{name}.py" for name in ("replies", "bad_requests", "load")]
     selection = f"not ({' or '.join(TOO_LONG)})"
-    require_passing(*files, "-k", selection, variables={"PARKADE_DEVICE": "cuda"}, control=faults.path)
+    require_passing(*files, "-k", selection, variables=ALL_ON_THE_CARD, control=faults.path)
     assert faults.tally("launch"), "no server used the card"
 
 
 def test_preemption_leaves_the_answer_as_it_was(tmp_path):
     require_emulator()
     model = write_llama(tmp_path / "wide.gguf", kv_heads=4, head_dim=256)  # Four pages to a slab.
-    flags = [model, "--device", "cuda", "--ubatch-size", 8]
+    flags = [model, "--device", "cuda", "-ngl", "all", "--ubatch-size", 8]
     budget = plan(*flags, "--memory", "1GiB", "--prompt-tokens", 60, "--max-tokens", 80)["peak_bytes"]
     fields = {"max_tokens": 80, "ignore_eos": True, "temperature": 0, "logprobs": 0}
     with serve(*flags, "--memory", budget, env=emulator.environment()) as server:

@@ -63,6 +63,8 @@ class Machine:
         chosen = {name: variables.get(f"EMULATOR_{name.upper()}") or usual for name, usual in DEFAULTS.items()}
         self.has_driver = chosen["cards"] != "no-driver"
         sizes = [] if chosen["cards"] in ("none", "no-driver") else chosen["cards"].split(",")
+        if (visible := variables.get("CUDA_VISIBLE_DEVICES")) is not None:
+            sizes = [sizes[int(index)] for index in visible.split(",") if index and int(index) < len(sizes)]
         self.cards = [Card(self, ordinal, _parse_size(size)) for ordinal, size in enumerate(sizes)]
         self.capability = int(chosen["capability"])
         self.most_shared_bytes = MOST_SHARED_BYTES.get(self.capability, 99 * KIB)

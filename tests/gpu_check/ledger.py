@@ -64,7 +64,7 @@ def check(model):
         print_table(["MiB after", "ledger", "driver", "drift", "graph allowance"], audit.rows)
 
     nodes = sum(len(launches_of(rig.program(batch))) for batch in batches[:kept])
-    per_op_bytes = max(graph_bytes / kept, most_bytes / MOST_GRAPHS) / rig.model.op_count
+    per_op_bytes = max(graph_bytes / kept, most_bytes / MOST_GRAPHS) / len(rig.model.ops)
     print(
         f"graphs take {graph_bytes / nodes / KIB:.1f} KiB a node, or {per_op_bytes / KIB:.1f} KiB an operation "
         f"against the allowance of {GRAPH_BYTES_PER_OP / KIB:.0f}"

@@ -28,7 +28,7 @@ def check(model):
 
         expected = all_logits()
         for cycle in range(1, CYCLES + 1):
-            places = [lease.buffer.address for lease in pool.weights]
+            places = [lease.buffer.address for lease in pool.weights.values()]
             first_bytes, free_bytes, started_s = pool.weights[0].nbytes, card.capacity().free_bytes, time.perf_counter()
             pool.release_weights()
             park_s, returned_bytes = time.perf_counter() - started_s, card.capacity().free_bytes - free_bytes
@@ -42,7 +42,7 @@ def check(model):
             rig.runner.load()
             card.wait()
             unpark_s = time.perf_counter() - started_s
-            moved = sum(lease.buffer.address != place for lease, place in zip(pool.weights, places, strict=True))
+            moved = sum(pool.weights[group].buffer.address != place for group, place in enumerate(places))
 
             with patch.object(card, "capture", wraps=card.capture) as capture:
                 equal = all_logits() == expected

@@ -8,7 +8,7 @@ from rich.table import Table
 from engine.programs.batch import Batch, Draw
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
-from engine.service import WARM_UP_ROWS
+from engine.startup import WARM_UP_ROWS
 from engine.units import ceil_div
 from tests.support.reader import Reader
 
@@ -18,14 +18,14 @@ class Rig(Reader):
         self.device.warm_up(self.model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS)
 
     def streams(self, count, tokens):
-        """Pages for this many sequences, full of noise, so that a step can begin at any depth with no prefill."""
+        """State for this many sequences, full of noise, so that a step can begin at any depth with no prefill."""
         noise = np.random.default_rng(0).standard_normal(self.model.page_bytes // 2, np.float32).astype(np.float16)
-        streams = [self.pool.pages.take(ceil_div(tokens, PAGE_TOKENS)) for _ in range(count)]
-        self.recurrent |= {pages[0]: self.pool.lease_recurrent() for pages in streams}
+        streams = [self.holdings[len(self.holdings)][0] for _ in range(count)]
+        for held in streams:
+            self.pool.grow(held, ceil_div(tokens, PAGE_TOKENS))
         self.runner.back()
-        for pages in streams:
-            self.sequences[len(self.sequences)] = (pages, tokens)
-            for page in pages:
+        for held in streams:
+            for page in held.pages:
                 page.slab.lease.buffer.write(page.offset, noise.view(np.uint8))
         self.rewind(streams)
         return streams
@@ -33,17 +33,17 @@ class Rig(Reader):
     def rewind(self, streams):
         """Steps advance recurrent state, so one that is run again gives the same bits only after this."""
         noise = np.resize(np.random.default_rng(0).standard_normal(4099, np.float32), self.model.recurrent_bytes // 4)
-        for lease in filter(None, (self.recurrent[pages[0]] for pages in streams)):
+        for lease in filter(None, (held.recurrent for held in streams)):
             lease.buffer.write(0, noise.view(np.uint8))
 
     def batch(self, streams, depth, rows_each=1, outputs=None, **sampling):
         """The last `outputs` rows are sampled: by default all of them, and greedily."""
         batch = Batch()
-        for pages in streams:
+        for held in streams:
             first = depth + len(batch.rows)
             tokens = [7919 * index % self.model.vocabulary_size for index in range(first, first + rows_each)]
-            held = pages[: ceil_div(depth + rows_each, PAGE_TOKENS)]
-            batch.add_sequence(held, depth, tokens, recurrent=self.recurrent[pages[0]])
+            pages = held.pages[: ceil_div(depth + rows_each, PAGE_TOKENS)]
+            batch.add_sequence(pages, depth, tokens, recurrent=held.recurrent)
         rows, greedy = len(batch.rows), Draw(0, 0, 0, 0, 1, 0, 0, 0)
         sampled = range(0 if outputs is None else rows - outputs, rows)
         batch.draws = [greedy._replace(row=row, **sampling) for row in sampled]

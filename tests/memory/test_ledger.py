@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import EngineSettings, MemoryLimit, StartupError
-from engine.memory.budget import budget_bytes
+from engine.memory.budget import budget_of
 from engine.memory.host import Capacity, HostBuffer, host_capacity
 from engine.memory.ledger import Item, Ledger, Shortfall
 from engine.memory.pages import PagePool
@@ -16,7 +16,7 @@ from engine.units import GIB, KIB, MIB
 def test_leases_are_charged_as_the_device_rounds_them_and_are_all_or_nothing():
     ledger = Ledger("card", 10 * MIB, granule_bytes=2 * MIB)
     [weights] = ledger.reserve(Item.TARGET, [2 * MIB + 1])
-    assert ledger.reserve(Item.KV, [1] * 4) == Shortfall({Item.TARGET: 4 * MIB, Item.KV: 8 * MIB}, 10 * MIB)
+    assert ledger.reserve(Item.KV, [1] * 4) == Shortfall(ledger.device, {Item.TARGET: 4 * MIB, Item.KV: 8 * MIB}, 10 * MIB)
     assert ledger.leased_bytes == 4 * MIB
     assert len(ledger.reserve(Item.KV, [1] * 3)) == 3
     ledger.release(weights)
@@ -109,12 +109,16 @@ def test_a_control_groups_limit_counts_and_its_page_cache_is_free(tmp_path, file
 
 
 def test_budgets():
-    def budget(device, *limits):
-        return budget_bytes(EngineSettings(model="", memory=limits), device, lambda: Capacity(24 * GIB, 20 * GIB))
+    def budget(device, *limits, main=None):
+        settings = EngineSettings(model="", memory=limits)
+        return budget_of(settings, device, main or device, lambda: Capacity(24 * GIB, 20 * GIB)).nbytes
 
     assert budget("cpu") == 19 * GIB - 200 * MIB
     assert budget("cuda:0") == 20 * GIB - 256 * MIB
     assert budget("cpu", MemoryLimit(0.5)) == 12 * GIB
     assert budget("cpu", MemoryLimit(GIB, "cpu")) == budget("cuda:0", MemoryLimit(GIB, "cuda")) == GIB
+    both = MemoryLimit(GIB), MemoryLimit(2 * GIB, "cpu")
+    assert [budget(device, *both, main="cuda:0") for device in ("cuda:0", "cpu")] == [GIB, 2 * GIB]
+    assert budget("cpu", MemoryLimit(GIB), main="cuda:0") == budget("cpu")
     with pytest.raises(StartupError, match="names cuda:1"):
         budget("cuda:0", MemoryLimit(GIB, "cuda:1"))

@@ -31,7 +31,7 @@ def events(simulation, name):
 def test_a_newcomer_is_held_rather_than_slow_down_a_running_request(model):
     simulation = scene(model, memory_mib=12)
     first, second = (simulation.submit(600, 20, stops=False) for _ in range(2))
-    assert simulation.parts.pool.shortfall(2, pages=20, shape=Shape(32, 1)) is None, "both would fit, at a crawl"
+    assert simulation.pool.shortfall(2, pages=20, shape=Shape(32, 1)) is None, "both would fit, at a crawl"
     while not first.jobs[0].output:
         simulation.turn()
         assert second.jobs[0].machine.state is State.IDLE
@@ -135,7 +135,7 @@ def test_a_request_for_many_answers_does_not_keep_others_waiting_for_them_all(mo
 
 def test_weights_that_cannot_all_be_held_are_not_held_at_all(model):
     simulation = scene(model)
-    pool, device = simulation.parts.pool, simulation.device
+    pool, device = simulation.pool, simulation.device
     pool.release_weights()
     device.taken_by_others_bytes = device.budget_bytes - pool.weight_bytes + 1
     with pytest.raises(MemoryError):

@@ -47,6 +47,10 @@ def any_step_will_do(self):
     return sharing.share(self.running, 32)
 
 
+def pages_alone(self, holdings):
+    self.pages.release([page for held in holdings for page in held.pages])
+
+
 def one_state_for_all(self, sequences, pages, shape, cost=MemoryPool.cost):
     return cost(self, 1, pages, shape)
 
@@ -54,7 +58,7 @@ def one_state_for_all(self, sequences, pages, shape, cost=MemoryPool.cost):
 @pytest.mark.parametrize(
     ("name", "fault", "complaint"),
     [
-        ("release_recurrent", lambda self, lease: None, "recurrent state leaked"),
+        ("release", pages_alone, "recurrent state leaked"),
         ("cost", one_state_for_all, "was not admitted"),
     ],
     ids=["leaked", "not counted"],

@@ -1,11 +1,15 @@
 """A whole model on a device, without the scheduler, for tests that need its logits."""
 
+from collections import Counter, defaultdict
+
 import numpy as np
 
 from engine.files import ModelFile
 from engine.memory.ledger import Ledger
-from engine.memory.pool import MemoryPool
+from engine.memory.pool import Holding, MemoryPool
+from engine.models.division import Division
 from engine.models.model import Model
+from engine.placement import Placement
 from engine.programs.batch import Batch, Draw
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
@@ -14,45 +18,49 @@ from engine.units import ceil_div
 
 
 class Reader:
-    def __init__(self, path, device):
+    """With a `host` device, that one takes what `placement` gives it."""
+
+    def __init__(self, path, device, host=None, placement=None):
         self.model, self.device = Model(ModelFile(path)), device
-        self.pool = MemoryPool(Ledger("test", 2**40, device.footprint.granule_bytes), self.model, device.footprint)
-        self.runner = Runner(self.model, self.pool, device)
-        self.sequences, self.recurrent = {}, {}
+        division, devices = Division(self.model, (placement or Placement()).on_host), [device, host][: 1 + bool(host)]
+        self.pools = [
+            MemoryPool(Ledger("test", 2**40, each.footprint.granule_bytes), division, each.footprint, site)
+            for site, each in enumerate(devices)
+        ]
+        self.pool, self.runner = self.pools[0], Runner(division, self.pools, devices)
+        self.holdings = defaultdict(lambda: [Holding() for _ in devices])
+        self.stored = Counter()
 
     def __enter__(self):
         self.runner.load()
         return self
 
     def __exit__(self, *error):
-        self.pool.pages.release([page for pages, _ in self.sequences.values() for page in pages])
-        for lease in self.recurrent.values():
-            self.pool.release_recurrent(lease)
-        self.pool.release_scratch()
+        for site, pool in enumerate(self.pools):
+            pool.release(holdings[site] for holdings in self.holdings.values())
+            pool.release_scratch()
         self.runner.close()
 
     def step(self, *parts):
         """Each part is (sequence, tokens) or (sequence, tokens, parents). Returns every row's logits."""
-        batch = Batch()
+        rows, batches = sum(len(tokens) for _, tokens, *_ in parts), [Batch() for _ in self.pools]
+        shape = Shape.holding(rows, rows)
         for name, tokens, *parents in parts:
-            pages, stored = self.sequences.get(name, ([], 0))
-            pages += self.pool.pages.take(ceil_div(stored + len(tokens), PAGE_TOKENS) - len(pages))
-            self.recurrent[name] = self.recurrent.get(name) or self.pool.lease_recurrent()
-            batch.add_sequence(pages, stored, tokens, *parents, recurrent=self.recurrent[name])
-            self.sequences[name] = (pages, stored + len(tokens))
-        rows = len(batch.rows)
-        batch.draws = [Draw(0, row, 0, 0, 1, 0, 0, 0) for row in range(rows)]
-        program = self.model.program(Shape.holding(rows, rows))
-        self.pool.lease_scratch(program.shape)
+            for pool, held, batch in zip(self.pools, self.holdings[name], batches, strict=True):
+                pool.grow(held, ceil_div(self.stored[name] + len(tokens), PAGE_TOKENS))
+                batch.add_sequence(held.pages, self.stored[name], tokens, *parents, recurrent=held.recurrent)
+            self.stored[name] += len(tokens)
+        for pool, batch in zip(self.pools, batches, strict=True):
+            batch.draws = [Draw(0, row, 0, 0, 1, 0, 0, 0) for row in range(rows)]
+            pool.lease_scratch(shape)
         self.runner.back()
-        scratch, logits = self.pool.scratch.buffer, self.model.logits
-        self.device.run(program, self.runner.bindings(), batch)
-        return scratch.read(program.offsets[logits], rows * logits.row_bytes).view(np.float32).reshape(rows, -1)
+        self.runner.run_segments(shape, batches)
+        return self.runner.read(shape, self.model.logits, range(rows)).view(np.float32).reshape(rows, -1)
 
 
-def logits_of(path, device, tokens, chunk=None):
+def logits_of(path, device, tokens, chunk=None, **options):
     chunk = chunk or len(tokens)
-    with Reader(path, device) as reader:
+    with Reader(path, device, **options) as reader:
         return np.concatenate([reader.step(("", tokens[at : at + chunk])) for at in range(0, len(tokens), chunk)])
 
 

@@ -4,6 +4,7 @@ A run is a function of its seed. The fake device keeps a digest of each token in
 write, and picks tokens from what it reads back through the pages. So a wrong page, a lost copy or a skipped row
 changes the answer, and promise 2 is checked by equality with an answer worked out without any pages. For a hybrid,
 each digest follows from the one in the recurrent state instead, so a state that is lost or shared changes it too.
+Where the host runs a layer, it keeps digests of its own, and must arrive at the same picks.
 """
 
 import random
@@ -15,6 +16,9 @@ from engine.assembly import Assembly
 from engine.errors import Trouble
 from engine.memory.footprint import Footprint
 from engine.memory.ledger import Item, Ledger
+from engine.memory.pool import MemoryPool
+from engine.models.division import Division
+from engine.placement import Placement
 from engine.programs.operands import PAGE_TOKENS
 from engine.request import Sampling
 from engine.runner import Runner
@@ -47,7 +51,11 @@ class FakeBuffer:
         self.device, self.nbytes, self.contents = device, nbytes, {}
 
     def read(self, offset, nbytes):
-        return self.contents[offset].view(np.uint8)[:nbytes]
+        assert offset + nbytes <= self.nbytes
+        return self.contents.get(offset, np.empty(0)).view(np.uint8)[:nbytes]
+
+    def write(self, offset, data):
+        """What crosses between devices plays no part in the digests."""
 
     def copy_from(self, offset, source, source_offset, nbytes):
         assert not self.device.busy, "a page moved under a running step"
@@ -61,8 +69,9 @@ class FakeBuffer:
 
 
 class FakeDevice:
-    def __init__(self, model, budget_bytes):
-        self.model, self.budget_bytes = model, budget_bytes
+    def __init__(self, model, pool):
+        self.model, self.budget_bytes, self.is_recurrent = model, pool.ledger.budget_bytes, pool.recurrent_bytes > 0
+        self.picks = []
         self.held_bytes = self.taken_by_others_bytes = self.copies = 0
         self.busy = False
 
@@ -79,6 +88,8 @@ class FakeDevice:
     def run(self, program, bindings, batch):
         assert program.scratch_bytes <= bindings.scratch.nbytes
         assert len(batch.rows) <= program.shape.rows and len(batch.draws) <= program.shape.outputs
+        if program.resumes:
+            return
 
         def page_of(row, slot):
             page = batch.pages[row.first_page + slot // PAGE_TOKENS]
@@ -88,12 +99,12 @@ class FakeDevice:
             return page_of(row, slot).get(slot % PAGE_TOKENS) if slot >= 0 else 0
 
         for run in batch.runs:
-            state = run.recurrent.buffer.contents if self.model.recurrent_bytes else {}
+            state = run.recurrent.buffer.contents if self.is_recurrent else {}
             for row in batch.rows[run.first_row : run.first_row + run.rows]:
-                carried = self.model.recurrent_bytes and row.position > 0
+                carried = self.is_recurrent and row.position > 0
                 state[0] = hash((state.get(0) if carried else digest(row, row.position - 1), row.token))
                 page_of(row, row.slot)[row.slot % PAGE_TOKENS] = state[0]
-        picks = []
+        picks = self.picks = []
         for draw in batch.draws:
             row = batch.rows[draw.row]
             page_ends = [*range(PAGE_TOKENS - 1, row.slot, PAGE_TOKENS), row.slot]
@@ -122,7 +133,8 @@ class Client:
         ]
 
     def started(self):
-        assert self.simulation.ledger.all_backed, "an answer was promised before its memory was held"
+        backed = all(pool.ledger.all_backed for pool in self.simulation.parts.pools)
+        assert backed, "an answer was promised before its memory was held"
         assert not any(job.exit and job.exit.event is Event.REFUSED for job in self.jobs), "a refused request began"
         self.promised = True
 
@@ -131,7 +143,7 @@ class Client:
 
     def ended(self, job):
         self.endings[job] += 1
-        assert self.endings[job] == 1 and job.machine.ended and not job.pages and not job.recurrent
+        assert self.endings[job] == 1 and job.machine.ended and not job.holdings
         state, trouble = job.machine.state, job.exit.error and job.exit.error.trouble
         self.simulation.seen[trouble or state] += 1
         if state is State.REJECTED:
@@ -146,17 +158,21 @@ class Client:
 
 
 class Simulation:
-    def __init__(self, model, settings, ledger, seed=0):
+    def __init__(self, model, settings, ledger, seed=0, host_ledger=None):
         self.random = random.Random(seed)
         self.settings, self.ledger = settings, ledger
         self.now_s = 0.0
         self.seen = Counter()  # What happened, so that a test can tell that the hard cases were reached.
         self.excuses = set()  # Troubles from outside that have occurred, and so may end a stream.
         self.trace, self.clients, self.admissions = [], [], {}
-        self.parts = Assembly(model, ledger, Footprint(), settings, self._log, lambda: self.now_s)
-        self.scheduler = self.parts.scheduler
-        self.device = FakeDevice(model, ledger.budget_bytes)
-        self.runner = Runner(model, self.parts.pool, self.device)
+        division = Division(model, Placement(layers=int(bool(host_ledger))).on_host)
+        ledgers = filter(None, (ledger, host_ledger))
+        pools = [MemoryPool(each, division, Footprint(), site) for site, each in enumerate(ledgers)]
+        self.parts = Assembly(division, pools, settings, self._log, lambda: self.now_s)
+        self.scheduler, self.pool = self.parts.scheduler, pools[0]
+        self.devices = [FakeDevice(model, pool) for pool in pools]
+        self.device = self.devices[0]
+        self.runner = Runner(division, pools, self.devices)
         self.runner.load()
 
     @classmethod
@@ -173,7 +189,8 @@ class Simulation:
         ledger = Ledger("fake", 0, choose([4096, 2 * MIB]))
         weight_bytes = sum(ledger.charge(group.nbytes) for group in model.weight_groups)
         ledger.budget_bytes = weight_bytes + choose([7, 9, 12, 20, 40]) * MIB
-        return cls(model, settings, ledger, seed)
+        host_mib = choose([None, None, 5, 12])
+        return cls(model, settings, ledger, seed, host_mib and Ledger("host", weight_bytes + host_mib * MIB, 4096))
 
     def run(self, requests):
         """Random arrivals and mishaps, then quiet until every request has ended."""
@@ -186,11 +203,13 @@ class Simulation:
         return self
 
     def finish(self):
-        self.device.taken_by_others_bytes = 0
+        for device in self.devices:
+            device.taken_by_others_bytes = 0
         while self.turn():
             pass
         assert all(client.endings[job] == 1 for client in self.clients for job in client.jobs), "a request never ended"
-        assert self.ledger.leased_bytes == self.device.held_bytes == self.parts.pool.weight_bytes, "memory leaked"
+        for pool, device in zip(self.parts.pools, self.devices, strict=True):
+            assert pool.ledger.leased_bytes == device.held_bytes == pool.weight_bytes, "memory leaked"
 
     def submit(self, prompt_tokens, max_tokens, **options):
         prompt = [self.random.randrange(VOCABULARY) for _ in range(prompt_tokens)]
@@ -213,18 +232,19 @@ class Simulation:
         assert all(job in step.rows for job in streams), "a stream was stalled"
         self._check()
 
-        self.device.busy = True
+        self._set_busy(True)
         try:
             disturb()
             self.runner.back()
             self.scheduler.held()
             disturb()
             picks = self.runner.run(step)
+            assert self.devices[-1].picks == self.device.picks, "the answer changed on the host"
         except MemoryError as error:
-            self.device.busy = False
+            self._set_busy(False)
             self.scheduler.starve(str(error))
         else:
-            self.device.busy = False
+            self._set_busy(False)
             self.now_s += 0.01 + 0.001 * sum(step.rows.values())
             if disturb == self._disturb and self.random.random() < 0.002:
                 self.excuses.add(Trouble.FAULT)
@@ -236,6 +256,10 @@ class Simulation:
                 self.scheduler.time_out(client.jobs)
         self._check()
         return True
+
+    def _set_busy(self, busy):
+        for device in self.devices:
+            device.busy = busy
 
     def _disturb(self):
         roll, choose = self.random.random(), self.random.choice
@@ -250,7 +274,7 @@ class Simulation:
                 self.scheduler.dismiss(job, Exit(Event.CANCELLED, "client_left"))
         elif roll < 0.016:
             self.excuses.add(Trouble.MEMORY_TAKEN)
-            self.device.taken_by_others_bytes = choose([0, 0, 3, 6]) * MIB
+            choose(self.devices).taken_by_others_bytes = choose([0, 0, 3, 6]) * MIB
 
     def _check_arrival(self, client):
         """The decision must be that of a request alone: pinned here by what would and would not fit."""
@@ -265,15 +289,17 @@ class Simulation:
             assert job.max_tokens == wanted or arrival.shortfall(prompt_tokens, job.max_tokens + 1)
 
     def _check(self):
-        ledger, running, waiting = self.ledger, self.scheduler.running, self.scheduler.waiting
-        assert self.device.held_bytes <= ledger.leased_bytes <= ledger.peak_bytes <= ledger.budget_bytes
-        places = [(page.slab, page.offset) for job in running for page in job.pages]
-        assert len(set(places)) == len(places), "two jobs share a page"
-        assert ledger.items[Item.KV] == self.parts.pool.pages.bytes_for(len(places)), "pages leaked"
-        states = {job.recurrent for job in running if job.recurrent}
-        assert ledger.items[Item.RECURRENT] == sum(lease.nbytes for lease in states), "recurrent state leaked"
+        running, waiting = self.scheduler.running, self.scheduler.waiting
+        for site, (pool, device) in enumerate(zip(self.parts.pools, self.devices, strict=True)):
+            ledger, holdings = pool.ledger, [job.holdings[site] for job in running]
+            assert device.held_bytes <= ledger.leased_bytes <= ledger.peak_bytes <= ledger.budget_bytes
+            places = [(page.slab, page.offset) for held in holdings for page in held.pages]
+            assert len(set(places)) == len(places), "two jobs share a page"
+            assert ledger.items[Item.KV] == pool.pages.bytes_for(len(places)), "pages leaked"
+            states = {held.recurrent for held in holdings if held.recurrent}
+            assert ledger.items[Item.RECURRENT] == sum(lease.nbytes for lease in states), "recurrent state leaked"
         assert len(running) <= self.settings.max_running
-        assert all(job.machine.state is State.IDLE and not job.pages and not job.recurrent for job in waiting)
+        assert all(job.machine.state is State.IDLE and not job.holdings for job in waiting)
         queued = {job.owner for job in waiting if not job.owner.promised}
         assert len(queued) <= self.settings.max_queue + self.settings.max_running, "the queue is not bounded"
         begun = [job for job in (*running, *waiting) if job.machine.request_id in self.admissions]

@@ -96,7 +96,7 @@ class Bench:
         scratch = self._lease([*spans.values(), workspace]).buffer
         for rows, values in inputs.items():
             scratch.write(offsets[rows], np.ascontiguousarray(values, np.float32).ravel().view(np.uint8))
-        self.device.run(program, Bindings(scratch, self.weights, self.inputs), batch)
+        self.device.run(program, Bindings(scratch, dict(enumerate(self.weights)), self.inputs), batch)
 
         out = ops[-1].out
         result = scratch.read(*spans[out]).view(out.format.value)

@@ -67,18 +67,19 @@ class CpuDevice(HostDevice):
 
     def run(self, program: Program, bindings: Bindings, batch: Batch) -> None:
         assert len(batch.rows) <= program.shape.rows and len(batch.draws) <= program.shape.outputs
-        inputs = (
-            np.array([buffer.address for buffer in (bindings.scratch, *bindings.weights)], np.uintp),
-            np.array([page.address for page in batch.pages], np.uintp),
-            np.array(batch.rows, ROW),
-            batch.packed_runs(),
-            np.array(batch.draws, DRAW),
-            np.array(batch.adjustments, ADJUSTMENT),
-        )
-        counts = (len(batch.rows), len(batch.runs), len(batch.draws))
-        step = abi.Step(*(array.ctypes.data for array in inputs), *counts, self._threads)
+        if not program.resumes:
+            self._inputs = (  # Kept, since the step points into them.
+                bindings.addresses(),
+                np.array([page.address for page in batch.pages], np.uintp),
+                np.array(batch.rows, ROW),
+                batch.packed_runs(),
+                np.array(batch.draws, DRAW),
+                np.array(batch.adjustments, ADJUSTMENT),
+            )
+            counts = (len(batch.rows), len(batch.runs), len(batch.draws))
+            self._step = abi.Step(*(array.ctypes.data for array in self._inputs), *counts, self._threads)
         records = self._lowered(program)
-        if not self._library.pool_run(self._pool, records, len(records), step):
+        if not self._library.pool_run(self._pool, records, len(records), self._step):
             raise InterruptedError
 
     def abandon(self) -> None:

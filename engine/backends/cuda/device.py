@@ -36,7 +36,9 @@ class CudaDevice:
         self._library = abi.load_library()
         self._uses_graphs = graphs
         self._kernels = cache(self._compile)
-        self._graph = lru_cache(MOST_GRAPHS - 1)(self._capture)  # A new one is made before the oldest is dropped.
+        # For each of the latest shapes, a graph for each segment. One more shape's may be alive as it is replaced.
+        self._graphs_from = lru_cache(MOST_GRAPHS - 1)(lambda first, step_address: dict[Program, Handle]())
+        self._graphs: dict[Program, Handle] = {}
 
     def warm_up(self, programs: Iterable[Program]) -> None:
         """Compile these programs' kernels and run each on no rows, since the driver loads code on first use."""
@@ -75,12 +77,17 @@ class CudaDevice:
     def run(self, program: Program, bindings: Bindings, batch: Batch) -> None:
         assert len(batch.rows) <= program.shape.rows and len(batch.draws) <= program.shape.outputs
         assert bindings.inputs is not None
-        graph = self._graph(program, bindings.inputs.address) if self._uses_graphs else None
-        step_address = self._inputs.send(bindings, batch)
-        if graph is None:
-            self._launch_all(launches_of(program), step_address)
+        step_address = bindings.inputs.address
+        if not program.resumes:
+            self._graphs = self._graphs_from(program, step_address)
+        if self._uses_graphs and program not in self._graphs:
+            self._graphs[program] = self._capture(program, step_address)
+        if not program.resumes:
+            self._inputs.send(bindings, batch)
+        if self._uses_graphs:
+            self.card.replay(self._graphs[program])
         else:
-            self.card.replay(graph)
+            self._launch_all(launches_of(program), step_address)
         self.card.wait()
 
     def abandon(self) -> None:
@@ -88,7 +95,8 @@ class CudaDevice:
 
     def close(self) -> None:
         if not self.card.is_lost:  # See Card.retire.
-            self._graph.cache_clear()
+            self._graphs_from.cache_clear()
+            self._graphs = {}
 
     def _interleave(self, matrix: Matrix, rows: NDArray[np.uint8], target: NDArray[np.uint8]) -> None:
         if len(rows) % PANEL_ROWS:

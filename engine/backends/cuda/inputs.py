@@ -18,13 +18,13 @@ class Inputs:
         self._card = card
         self._pinned = card.pin(INPUT_BYTES)
 
-    def send(self, bindings: Bindings, batch: Batch) -> int:
-        """Queue one copy, and return the Step's address. The previous step must have landed.
+    def send(self, bindings: Bindings, batch: Batch) -> None:
+        """Queue one copy, which puts the Step at the start of its lease. The previous step must have landed.
 
         What does not fit the lease (millions of penalised tokens, say) is read by the kernels from pinned memory.
         """
         assert bindings.inputs is not None
-        leases = np.array([buffer.address for buffer in (bindings.scratch, *bindings.weights)], np.uint64)
+        leases = bindings.addresses()
         sections = (
             np.array(batch.rows, ROW),
             batch.packed_runs(),
@@ -48,4 +48,3 @@ class Inputs:
         STEP.pack_into(packed, 0, *addresses, len(batch.rows), len(batch.runs), len(batch.draws), 0)
         self._pinned.bytes[: len(packed)] = np.frombuffer(packed, np.uint8)
         self._card.copy(on_card, on_host, copied_bytes)
-        return on_card

@@ -26,7 +26,7 @@ def write_gguf(
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if block_type is F32 else f"MOSTLY_{block_type.name}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _write_header(writer, metadata, weights)
-    with path.open("ab") as file, progress_bar(sum(weight.nbytes for weight in weights)) as advance:
+    with path.open("ab") as file, progress_bar(sum(weight.nbytes for weight in weights), "converting") as advance:
         for weight in weights:
             file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT_BYTES))
             for piece in weight.encoded():

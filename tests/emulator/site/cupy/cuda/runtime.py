@@ -18,7 +18,8 @@ def getDeviceCount():
 def getDeviceProperties(device):
     card = machine.current.card(device)
     major, minor = divmod(machine.current.capability, 10)
-    return {"name": b"Emulated card", "major": major, "minor": minor, "totalGlobalMem": card.total_bytes}
+    name = f"Emulated card of {card.total_bytes >> 20} MiB".encode()
+    return {"name": name, "major": major, "minor": minor, "totalGlobalMem": card.total_bytes}
 
 
 def memGetInfo():

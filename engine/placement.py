@@ -1,0 +1,87 @@
+"""Which weights stay on the host when a card runs the model. It is settled at start-up, and no request changes it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from engine.backends.choice import footprint_of
+from engine.memory.budget import Budget
+from engine.memory.ledger import Ledger
+from engine.memory.pool import MemoryPool
+from engine.models.division import HOST, MAIN, Division
+from engine.models.model import Model
+from engine.models.parts import Role, WeightGroup
+from engine.programs.operands import PAGE_TOKENS
+from engine.programs.program import Shape
+from engine.scheduling.arrival import ASSURED_OUTPUT_TOKENS, LEAST_CHUNK_TOKENS
+from engine.settings import ALL_LAYERS, EngineSettings
+from engine.units import ceil_div
+
+AIMED_TOKENS = 8192  # Weights leave the card until a prompt this long has room.
+AIMED_CHUNK_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What the host takes over from a card. Layers are counted from the first."""
+
+    embedding: bool = False
+    expert_layers: int = 0  # Whose routed experts it takes.
+    layers: int = 0
+
+    def on_host(self, group: WeightGroup) -> bool:
+        if group.layer is None:
+            return self.embedding and group.role is Role.EMBEDDING
+        return group.layer < (max(self.layers, self.expert_layers) if group.role is Role.EXPERTS else self.layers)
+
+    def describe(self, model: Model, main_device: str) -> str:
+        moved = ["the embedding"] * self.embedding
+        if self.expert_layers > self.layers:
+            moved.append(f"the experts of {self.expert_layers - self.layers} of {model.layer_count} layers")
+        if self.layers:
+            moved.append(f"{self.layers} of {model.layer_count} layers")
+        return f"{' and '.join(moved)} on the cpu, the rest on {main_device}" if moved else f"all on {main_device}"
+
+
+def pools_for(division: Division, budgets: Sequence[Budget]) -> list[MemoryPool]:
+    """`budgets` are the main device's, and then the host's if that is another."""
+    pools = []
+    for site, budget in enumerate(budgets[: len(division.portions)]):
+        footprint = footprint_of(budget.device)
+        ledger = Ledger(budget.device, budget.nbytes, footprint.granule_bytes)
+        pools.append(MemoryPool(ledger, division, footprint, site))
+    return pools
+
+
+def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget]) -> Placement:
+    """What the flags say, or else the fastest that fits: the embedding leaves the card, then experts, then layers."""
+    if budgets[MAIN].device == "cpu":
+        return Placement()
+    embedding = not model.is_tied  # A step reads a few rows of it, unless it is the output matrix too.
+    depth = model.layer_count
+    expert_depth = depth if any(group.role is Role.EXPERTS for group in model.weight_groups) else 0
+    if settings.placement_flags:
+        on_card = depth if settings.n_gpu_layers is None or settings.n_gpu_layers >= ALL_LAYERS else settings.n_gpu_layers
+        expert_layers = expert_depth if settings.cpu_moe else min(settings.n_cpu_moe or 0, expert_depth)
+        return Placement(embedding, expert_layers, max(depth - on_card, 0))
+
+    def fits(site: int, tokens: int, chunk_tokens: int) -> Callable[[Placement], bool]:
+        def check(placement: Placement) -> bool:
+            pools = pools_for(Division(model, placement.on_host), budgets)[site:]
+            return not pools or not pools[0].shortfall(1, ceil_div(tokens, PAGE_TOKENS), Shape.holding(chunk_tokens, 1))
+
+        return check
+
+    ladder = [Placement(embedding, expert_layers) for expert_layers in range(expert_depth + 1)]
+    ladder += [Placement(embedding, expert_depth, layers) for layers in range(1, depth + 1)]
+    max_ctx = settings.max_ctx if isinstance(settings.max_ctx, int) else model.context_tokens
+    aim = min(AIMED_TOKENS + ASSURED_OUTPUT_TOKENS, max_ctx), min(AIMED_CHUNK_TOKENS, settings.ubatch_size)
+    least = 1, min(LEAST_CHUNK_TOKENS, settings.ubatch_size)
+    roomy, bare = (bisect_left(ladder, True, hi=len(ladder) - 1, key=fits(MAIN, *need)) for need in (aim, least))
+
+    # A host that is short too takes what it can, and the card makes do with less room.
+    rungs = ladder[min(bare, roomy) : roomy + 1][::-1]
+    for need in (aim, least):
+        if (index := bisect_left(rungs, True, key=fits(HOST, *need))) < len(rungs):
+            return rungs[index]
+    return rungs[-1]

@@ -1,0 +1,105 @@
+"""From settings to open devices and a model that is known to fit them. No weight is loaded here."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+
+import structlog
+
+from engine.assembly import Assembly
+from engine.backends.choice import Choice, open_device
+from engine.backends.cpu.device import CpuDevice
+from engine.backends.device import Device
+from engine.errors import NoRoom
+from engine.memory.budget import Budget, budget_of
+from engine.memory.host import host_capacity
+from engine.models.division import HOST, MAIN, Division
+from engine.models.model import Model, open_model
+from engine.placement import Placement, place, pools_for
+from engine.programs.program import Shape
+from engine.settings import EngineSettings
+from engine.units import format_bytes
+
+log = structlog.get_logger()
+
+WARM_UP_ROWS = (1, 2, 4, 16, 32, 256)  # Between them, these reach every kernel that a model can use.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    settings: EngineSettings
+    choice: Choice
+    placement: Placement
+    budgets: Sequence[Budget]
+    parts: Assembly
+    devices: Sequence[Device]
+
+
+def prepare(settings: EngineSettings, choice: Choice, on_failure: ExitStack) -> Prepared:
+    devices = [on_failure.enter_context(closing(open_device(choice, settings)))]
+    model = open_model(settings)
+    devices[MAIN].warm_up(model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS)
+    capacities = {"cpu": host_capacity(), choice.name: devices[MAIN].capacity()}
+    budgets = [
+        budget_of(settings, name, choice.name, partial(capacities.__getitem__, name)).within(capacities[name])
+        for name in choice.sites
+    ]
+    placement = place(model, settings, budgets)
+    division = Division(model, placement.on_host)
+    parts = Assembly(division, pools_for(division, budgets), settings, log.info, time.monotonic)
+    if len(parts.pools) > HOST:  # Looking up a few embeddings is not worth waking threads for.
+        threads = settings.threads if placement.layers or placement.expert_layers else 1
+        devices.append(on_failure.enter_context(closing(CpuDevice(threads))))
+    prepared = Prepared(settings, choice, placement, budgets[: len(devices)], parts, devices)
+    _require_room(prepared, model)
+    return prepared
+
+
+def announce(prepared: Prepared, name: str) -> None:
+    settings, parts, main = prepared.settings, prepared.parts, prepared.parts.pools[MAIN]
+    for budget in prepared.budgets:
+        if budget.asked_bytes and budget.measured:
+            sizes = map(format_bytes, (budget.asked_bytes, budget.measured.free_bytes, budget.nbytes))
+            _warn("--memory is {}, but only {} are free, so the budget is {}".format(*sizes))
+    max_ctx, max_prompt_tokens = parts.arrival.max_ctx, parts.arrival.max_prompt_tokens()
+    log.info(
+        "loaded",
+        model=name,
+        device=prepared.devices[MAIN].description,
+        why=prepared.choice.reason,
+        placement=prepared.placement.describe(parts.model, prepared.choice.name),
+        weights=format_bytes(main.tensor_bytes),
+        budget=format_bytes(main.ledger.budget_bytes),
+        max_ctx=max_ctx,
+        max_prompt_tokens=max_prompt_tokens,
+    )
+    if max_prompt_tokens < max_ctx:
+        advice = "memory is tighter than the context limit; with --max-ctx fit, coding agents learn to shorten"
+        log.info("notice", message=f"{advice} their history in time")
+    if max_ctx > parts.model.context_tokens:
+        _warn(f"--max-ctx is past the model's own {parts.model.context_tokens} tokens")
+    if prepared.choice.name == "cpu" and settings.placement_flags and settings.n_gpu_layers != 0:
+        _warn(f"{' and '.join(settings.placement_flags)} changed nothing: no card is in use")
+
+
+def _warn(message: str) -> None:
+    log.warning("notice", message=message)
+
+
+def _require_room(prepared: Prepared, model: Model) -> None:
+    arrival, pools = prepared.parts.arrival, prepared.parts.pools
+    if not (shortfall := arrival.shortfall(prompt_tokens=1, output_tokens=1)):
+        return
+    fix = arrival.remedy(shortfall)
+    if measured := next(budget.measured for budget in prepared.budgets if budget.device == shortfall.device):
+        free = f"{format_bytes(measured.free_bytes)} of {format_bytes(measured.total_bytes)} are free"
+        last_resort = fix if shortfall.needed_bytes <= measured.free_bytes else "choose a smaller model"
+        fix = f"only {free} on {shortfall.device}, so stop other programs that use it, or {last_resort}"
+    if prepared.choice.name != "cpu" and (flags := prepared.settings.placement_flags):
+        fix += f", or leave out {' and '.join(flags)} so that Parkade places the model"
+    raise NoRoom(
+        f"{model.file.path}: even a short request needs {shortfall}: {fix}",
+        {pool.ledger.device: pool.itemised(pool.cost(1, 1, pool.dearest(arrival.least_steps))) for pool in pools},
+    )
