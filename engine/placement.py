@@ -61,7 +61,9 @@ def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget]) -> 
     depth = model.layer_count
     expert_depth = depth if any(group.role is Role.EXPERTS for group in model.weight_groups) else 0
     if settings.placement_flags:
-        on_card = depth if settings.n_gpu_layers is None or settings.n_gpu_layers >= ALL_LAYERS else settings.n_gpu_layers
+        on_card = (
+            depth if settings.n_gpu_layers is None or settings.n_gpu_layers >= ALL_LAYERS else settings.n_gpu_layers
+        )
         expert_layers = expert_depth if settings.cpu_moe else min(settings.n_cpu_moe or 0, expert_depth)
         return Placement(embedding, expert_layers, max(depth - on_card, 0))
 

@@ -44,7 +44,9 @@ def sanitized_python(tmp_path_factory):
 
 
 def test_the_kernel_tests_pass_under_sanitizers(sanitized_python):
-    run = sanitized_python("-m", "pytest", "tests/kernels", "-k", "not cuda", "-qx", "--capture=sys", "-p", "no:cacheprovider")
+    run = sanitized_python(
+        "-m", "pytest", "tests/kernels", "-k", "not cuda", "-qx", "--capture=sys", "-p", "no:cacheprovider"
+    )
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
 
 

@@ -16,7 +16,9 @@ from engine.units import GIB, KIB, MIB
 def test_leases_are_charged_as_the_device_rounds_them_and_are_all_or_nothing():
     ledger = Ledger("card", 10 * MIB, granule_bytes=2 * MIB)
     [weights] = ledger.reserve(Item.TARGET, [2 * MIB + 1])
-    assert ledger.reserve(Item.KV, [1] * 4) == Shortfall(ledger.device, {Item.TARGET: 4 * MIB, Item.KV: 8 * MIB}, 10 * MIB)
+    assert ledger.reserve(Item.KV, [1] * 4) == Shortfall(
+        ledger.device, {Item.TARGET: 4 * MIB, Item.KV: 8 * MIB}, 10 * MIB
+    )
     assert ledger.leased_bytes == 4 * MIB
     assert len(ledger.reserve(Item.KV, [1] * 3)) == 3
     ledger.release(weights)
