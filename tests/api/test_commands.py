@@ -10,6 +10,7 @@ import sys
 from contextlib import contextmanager
 from importlib.metadata import version
 
+import httpx
 import pytest
 
 from api.client.measure import steady_speed
@@ -180,3 +181,16 @@ def test_only_the_span_in_which_all_clients_decode_counts():
     assert steady_speed([early, late]) == pytest.approx(4)
     with pytest.raises(CommandError, match="never all decoding at once"):
         steady_speed([[0, 1, 2], [3, 4, 5]])
+
+
+def test_a_log_that_no_one_reads_any_more_ends_no_answer(tiny_model):
+    command = [*PARKADE, "serve", str(tiny_model), "--port", "0", "--log-format", "json"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        try:
+            url = next(record["url"] for record in map(json.loads, process.stderr) if record["event"] == "ready")
+            process.stderr.close()
+            assert httpx.post(
+                f"{url}/v1/completions", json={"prompt": "a", "max_tokens": 4}, trust_env=False
+            ).is_success
+        finally:
+            process.kill()

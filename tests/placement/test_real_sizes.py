@@ -1,0 +1,85 @@
+"""`parkade plan` on the models and cards of the reports that Parkade exists to end."""
+
+import pytest
+
+from engine import EngineSettings, MemoryLimit, format_bytes, plan
+from engine.units import GIB
+from tests.support import server
+
+CARD = ("--device", "cuda", "--memory", "22GiB")
+
+
+def planned(path, card_gib, host_gib=64, prompt_tokens=None, **settings):
+    memory = MemoryLimit(int(card_gib * GIB)), MemoryLimit(int(host_gib * GIB), "cpu")
+    return plan(EngineSettings(model=str(path), device="cuda", memory=memory, **settings), prompt_tokens)
+
+
+def test_the_27b_has_its_embedding_on_the_host_and_the_rest_on_the_card(headers):
+    result = server.plan(headers["27B"], *CARD)
+    weights = {phase["device"]: phase["items"]["target"] for phase in result["phases"]}
+    assert format_bytes(weights["cuda:0"]) == "14.99 GiB" and weights["cpu"] == 715_161_600
+    assert result["fits"] and result["peak_bytes"] <= 22 * GIB
+
+
+def test_a_128k_prompt_is_refused_with_f16_and_fits_with_the_remedy(headers):
+    flags = (headers["27B"], *CARD, "--prompt-tokens", 131_068)
+    refused = server.plan(*flags)
+    assert not refused["fits"] and "--cache-type-k q8_0 --cache-type-v q8_0" in refused["refusal"]
+    assert server.plan(*flags, "--cache-type-k", "q8_0", "--cache-type-v", "q8_0")["fits"]
+
+
+def test_a_cache_type_is_not_offered_where_it_would_not_help(headers):
+    assert "q8_0" not in planned(headers["27B"], 22, prompt_tokens=250_000).refusal
+    assert "q4_0" in planned(headers["27B"], 22, prompt_tokens=250_000).refusal
+    assert "cache-type" not in planned(headers["27B"], 16, prompt_tokens=250_000).refusal
+
+
+@pytest.mark.parametrize(("limit", "prompt_tokens"), [(65_536, 21_000), (24_000, 23_000)])
+@pytest.mark.parametrize("off", [("--budget", 0), ("--no-draft",)], ids=str)
+def test_f3_width_zero_keeps_no_draft_and_no_rollback_state(headers, limit, prompt_tokens, off):
+    flags = ("--max-ctx", limit, *off, "--fa-window", 16_384, "--prefill-compression", "off")
+    result = server.plan("--target", headers["27B"], *CARD, *flags, "--prompt-tokens", prompt_tokens)
+    assert result["fits"] and result["draft_width"] == 0
+    assert not {"draft", "rollback"} & {item for phase in result["phases"] for item in phase["items"]}
+
+
+def test_f14_the_users_placement_is_kept_and_the_chunk_shrinks(headers):
+    flags = ["-m", headers["90GiB"], "--cpu-moe", "-c", 524_288, "-b", 8192, "-ub", 8192, "-fa", "on", "--port", 8000]
+    flags += ["--device", "cuda", "--memory", "cpu=128GiB"]
+    roomy = server.plan(*flags, "--memory", "22GiB", "--prompt-tokens", "100K")
+    assert roomy["fits"] and roomy["chunk_tokens"] == 8192 and "the experts of 48 of 48 layers" in roomy["placement"]
+    tight = server.plan(*flags, "--memory", roomy["peak_bytes"] - 1, "--prompt-tokens", "100K")
+    assert tight["fits"] and tight["chunk_tokens"] < 8192 and tight["placement"] == roomy["placement"]
+
+    small_host = server.plan(*flags, "--memory", "22GiB", "--memory", "cpu=64GiB")
+    assert not small_host["fits"] and "raise --memory to cpu=" in small_host["refusal"]
+
+
+@pytest.mark.parametrize(("name", "card_gib", "leaves"), [("27B", 12, "layers"), ("A3B", 12, "expert")])
+def test_no_more_leaves_the_card_than_makes_room_for_8192_tokens(headers, name, card_gib, leaves):
+    def keeps_pace(**settings):
+        result = planned(headers[name], card_gib, prompt_tokens=8192, **settings)
+        return result.fits and result.chunk_tokens == 512
+
+    moved, _, depth = planned(headers[name], card_gib).placement.partition(" layers")[0].split()[-3:]
+    if leaves == "layers":
+        chosen, one_less = ({"n_gpu_layers": int(depth) - int(moved) + more} for more in (0, 1))
+    else:
+        chosen, one_less = ({"n_cpu_moe": int(moved) - fewer} for fewer in (0, 1))
+    assert planned(headers[name], card_gib, **chosen).placement == planned(headers[name], card_gib).placement
+    assert keeps_pace() and not keeps_pace(**one_less)
+
+
+def test_layers_leave_only_after_all_experts(headers):
+    assert "the experts of" in (placement := planned(headers["A3B"], 1).placement) and placement.count(" of 40") == 2
+
+
+def test_a_small_host_takes_what_it_can(headers):
+    roomy, small = (planned(headers["27B"], 15.5, host_gib) for host_gib in (64, 0.7))
+    assert roomy.max_prompt_tokens >= 8192 and "layers" in roomy.placement
+    assert small.fits and small.max_prompt_tokens < 8192 and "layers" not in small.placement
+
+
+def test_a_short_context_limit_moves_nothing_for_room_that_it_would_not_use(headers):
+    assert "layers" not in planned(headers["27B"], 15.6, max_ctx=1024).placement
+    assert "layers" in planned(headers["27B"], 15.6).placement
