@@ -9,6 +9,9 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
+# An extra's requirements alone, since installing the project again would compile its kernels again.
+extra = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]\
+	["optional-dependencies"]["$(1)"], sep="\n")' > .venv/$(1).txt && $(2) --requirement .venv/$(1).txt
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
 .PHONY: install run chat test lint simulate emulate cuda-compile gpu-check gpu-kit packaging bench oracles lock clean
@@ -78,18 +81,18 @@ clean:
 	touch $@
 
 # The lock file holds the versions for CUDA 13.
-.venv/.cuda%: .venv/.serve
-	$(if $(filter 13,$*),$(INSTALL),$(BIN)/pip install --quiet) --editable '.[cuda$*]'
+.venv/.cuda%: pyproject.toml requirements.lock | .venv/.serve
+	$(call extra,cuda$*,$(if $(filter 13,$*),$(INSTALL),$(BIN)/pip install --quiet))
 	touch $@
 
 # The tests need CuPy and NVRTC even with no card, to check every call and compile every kernel.
-.venv/.dev: .venv/.serve $(if $(filter Linux,$(shell uname)),.venv/.cuda$(or $(CUDA),13))
-	$(INSTALL) --editable '.[dev]'
+.venv/.dev: pyproject.toml requirements.lock | .venv/.serve $(if $(filter Linux,$(shell uname)),.venv/.cuda$(or $(CUDA),13))
+	$(call extra,dev,$(INSTALL))
 	touch $@
 
 # Built from source, so that the peer is tuned for this processor. That takes some minutes, and a C++ compiler.
-.venv/.peer: .venv/.serve
-	$(INSTALL) --no-binary llama-cpp-python --editable '.[peer]'
+.venv/.peer: pyproject.toml | .venv/.serve
+	$(call extra,peer,$(INSTALL) --no-binary llama-cpp-python)
 	touch $@
 
 # An environment apart, because transformers needs an older tokenizers than the lock file has.

@@ -13,7 +13,7 @@ from tests.support.devices import cuda_device
 from tests.support.qwen import write_qwen
 from tests.support.reader import Reader, logits_of, mean_divergence
 
-TOKENS = [7 * index % 300 for index in range(70)]
+TOKENS = [7 * index % 250 for index in range(70)]
 PLACEMENTS = [
     Placement(embedding=True),
     Placement(embedding=True, expert_layers=4),
