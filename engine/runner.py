@@ -74,11 +74,18 @@ class Runner:
         """`batches` are one for each site, and differ only in the state that they point to."""
         bindings = [self.bindings(site) for site in range(len(batches))]
         live = Shape(len(batches[MAIN].rows), len(batches[MAIN].draws))
-        for site, program, imports in self._division.segments(shape):
-            for rows in imports:
-                offset, nbytes = program.offsets[rows], live.rows_of(rows) * rows.row_bytes
-                bindings[site].scratch.write(offset, bindings[1 - site].scratch.read(offset, nbytes))
-            self._devices[site].run(program, bindings[site], batches[site])
+        can_be_repeated = True
+        try:
+            for site, program, imports in self._division.segments(shape):
+                for rows in imports:
+                    offset, nbytes = program.offsets[rows], live.rows_of(rows) * rows.row_bytes
+                    bindings[site].scratch.write(offset, bindings[1 - site].scratch.read(offset, nbytes))
+                self._devices[site].run(program, bindings[site], batches[site])
+                can_be_repeated &= not self._pools[site].recurrent_bytes
+        except MemoryError as error:
+            if can_be_repeated:
+                raise
+            raise RuntimeError("memory ran out in a step that had already advanced recurrent state") from error
 
     def read(self, shape: Shape, result: Rows, rows: range) -> NDArray[np.uint8]:
         """Some rows of the logits or the picks of the step that has just run."""

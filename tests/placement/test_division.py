@@ -1,5 +1,7 @@
 """A model cut into segments computes what the whole one does."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,14 @@ def test_nothing_is_held_twice(path, placement):
     assert sorted([*main.weight_groups, *host.weight_groups]) == list(range(len(model.weight_groups)))
     assert (main.page_bytes + host.page_bytes, host.page_bytes) == (model.page_bytes, placement.layers // 2 * 16384)
     assert main.recurrent_bytes + host.recurrent_bytes == model.recurrent_bytes
+
+
+@pytest.mark.parametrize(("placement", "error"), [(PLACEMENTS[0], MemoryError), (PLACEMENTS[2], RuntimeError)], ids=str)
+def test_a_step_that_runs_out_of_memory_is_tried_again_only_if_it_changed_no_state(path, placement, error):
+    with Reader(path, CpuDevice(1), CpuDevice(1), placement) as reader:
+        reader.device.run = Mock(side_effect=[None] * (not placement.embedding) + [MemoryError])
+        with pytest.raises(error):
+            reader.step(("", TOKENS))
 
 
 def test_experts_on_the_host_cost_one_round_trip_a_layer(path):

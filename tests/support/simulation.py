@@ -269,12 +269,17 @@ class Simulation:
                 max_tokens = choose([1, 20, 150, 32_000, None])
                 self.submit(self.random.randint(1, longest), max_tokens, choices=choose([1, 1, 1, 3]))
         elif roll < 0.015 and (jobs := [*self.scheduler.running, *self.scheduler.waiting]):
-            for job in choose(jobs).owner.jobs:
-                self.seen[f"left in {job.machine.state}"] += 1
-                self.scheduler.dismiss(job, Exit(Event.CANCELLED, "client_left"))
+            self._leave(choose(jobs).owner)
+        elif roll > 0.99 and (jobs := [job for job in self.scheduler.running if job.machine.state is State.PARKED]):
+            self._leave(choose(jobs).owner)  # That state is too brief to be hit by chance.
         elif roll < 0.016:
             self.excuses.add(Trouble.MEMORY_TAKEN)
             choose(self.devices).taken_by_others_bytes = choose([0, 0, 3, 6]) * MIB
+
+    def _leave(self, client):
+        for job in client.jobs:
+            self.seen[f"left in {job.machine.state}"] += 1
+            self.scheduler.dismiss(job, Exit(Event.CANCELLED, "client_left"))
 
     def _check_arrival(self, client):
         """The decision must be that of a request alone: pinned here by what would and would not fit."""
