@@ -15,6 +15,7 @@ extra = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.to
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
 .PHONY: install run chat test lint simulate emulate cuda-compile gpu-check gpu-kit packaging bench oracles lock clean
+.PHONY: cache-divergence
 
 install: .venv/.serve $(if $(CUDA),.venv/.cuda$(CUDA))
 
@@ -62,6 +63,9 @@ bench: .venv/.peer
 
 oracles: .venv-oracles/.ready
 	.venv-oracles/bin/pytest -qs -o addopts=--import-mode=importlib tests/oracles $(ARGS)
+
+cache-divergence: .venv/.serve
+	$(BIN)/python -m tests.cache_divergence $(ARGS)
 
 lock: .venv/.serve
 	$(BIN)/pip install --quiet uv

@@ -108,7 +108,7 @@ class Engine:
         await self._all_over()
 
     def status(self) -> Status:
-        return take_status(self._parts, self.name)
+        return take_status(self._parts, self.name, self._settings.lossy)
 
     async def _see_through(self, reply: Reply) -> None:
         with anyio.move_on_after(self._settings.queue_timeout):

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from engine.programs.caching import CacheType, Caching
+
+CacheTypeName = Literal["f16", "q8_0", "q4_0", "tq3_0"]
 ALL_LAYERS = 99  # As llama.cpp's users write it, however many there are.
 
 
@@ -23,6 +26,9 @@ class EngineSettings:
     threads: int | None = None  # By default, one for each physical core that the process may use.
     max_ctx: int | Literal["fit"] | None = None  # By default, the model's own.
     ubatch_size: int = 512  # The most prompt tokens that one step reads.
+    cache_type_k: CacheTypeName = "f16"
+    cache_type_v: CacheTypeName = "f16"
+    fa_window: int = 0  # How many of the latest positions attention sees. With 0, all.
     target_gpu: int | None = None  # The card's ordinal, as CUDA counts.
     n_gpu_layers: int | None = None  # The last ones.
     n_cpu_moe: int | None = None  # The routed experts of this many layers stay on the host: the first ones.
@@ -36,3 +42,13 @@ class EngineSettings:
         """Those that are set. With any of them the placement is the user's, and is kept."""
         given = {"--n-gpu-layers": self.n_gpu_layers, "--n-cpu-moe": self.n_cpu_moe, "--cpu-moe": self.cpu_moe or None}
         return [flag for flag, value in given.items() if value is not None]
+
+    @property
+    def caching(self) -> Caching:
+        return Caching(CacheType[self.cache_type_k], CacheType[self.cache_type_v], self.fa_window)
+
+    @property
+    def lossy(self) -> dict[str, str | int]:
+        """The settings that change what the model answers, where they are not at their defaults."""
+        chosen = {name: getattr(self, name) for name in ("cache_type_k", "cache_type_v", "fa_window")}
+        return {name: value for name, value in chosen.items() if value != getattr(EngineSettings, name)}

@@ -75,6 +75,8 @@ def announce(prepared: Prepared, name: str) -> None:
         max_ctx=max_ctx,
         max_prompt_tokens=max_prompt_tokens,
     )
+    if settings.lossy:
+        log.warning("lossy", message="these settings change the model's answers", **settings.lossy)
     if max_prompt_tokens < max_ctx:
         advice = "memory is tighter than the context limit; with --max-ctx fit, coding agents learn to shorten"
         log.info("notice", message=f"{advice} their history in time")

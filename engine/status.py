@@ -42,6 +42,7 @@ class Status:
     models: Sequence[ModelStatus]
     requests: Mapping[str, int]  # How many are in each state.
     live: Sequence[LiveRequest]
+    lossy: Mapping[str, str | int]  # The settings in force that change answers.
 
 
 def _memory_status(pool: MemoryPool) -> MemoryStatus:
@@ -50,7 +51,7 @@ def _memory_status(pool: MemoryPool) -> MemoryStatus:
     return MemoryStatus(ledger.device, ledger.budget_bytes, ledger.leased_bytes, ledger.peak_bytes, items)
 
 
-def take_status(parts: Assembly, name: str) -> Status:
+def take_status(parts: Assembly, name: str, lossy: Mapping[str, str | int]) -> Status:
     now_s = parts.trace.clock_s()
     jobs = [*parts.scheduler.running, *parts.scheduler.waiting]
     counts = Counter(job.machine.state for job in jobs)
@@ -70,4 +71,5 @@ def take_status(parts: Assembly, name: str) -> Status:
             )
             for job in jobs
         ],
+        lossy=lossy,
     )

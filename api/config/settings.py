@@ -68,6 +68,8 @@ def _gpu_layers(text: str) -> int | None:
         raise ValueError("expected a number of layers, all or auto") from None
 
 
+_cache_type = values.one_of("f16", "q8_0", "q4_0", "tq3_0")
+
 CONFIG = Flag("--config", "FILE", values.path, "A TOML file of settings")
 
 # fmt: off
@@ -95,6 +97,9 @@ FLAGS = (
     Flag("--max-ctx", "N", _context_limit,
          "The most tokens in a prompt and its answer, or `fit` for what memory holds", "the model's own"),
     Flag("--ubatch-size", "N", values.count(), "The most prompt tokens that one step reads", "512"),
+    Flag("--cache-type-k", "TYPE", _cache_type, "Keep keys as `f16`, or as lossy `q8_0`, `q4_0` or `tq3_0`", "f16"),
+    Flag("--cache-type-v", "TYPE", _cache_type, "The same for values", "f16"),
+    Flag("--fa-window", "N", values.count(0), "Lossy: attention sees only the last N positions; 0 sees all", "0"),
 
     Flag("--target-gpu", "N", values.count(0), "The card to use, as CUDA numbers them", "0"),
     Flag("--n-gpu-layers", "N", _gpu_layers, "How many layers the card runs; 99 or `all` for all", "as many as fit"),

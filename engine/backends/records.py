@@ -10,6 +10,7 @@ from engine.programs.operands import Extent, Format, PagedKV, Rows, Weight
 from engine.programs.program import Program
 
 ABSENT, SCRATCH_LEASE, FIRST_WEIGHT_LEASE = -1, 0, 1
+NO_WINDOW_TOKENS = 2**31 - 1
 OPERANDS = ("x", "other", "third", "weight", "out", "blocks")
 
 
@@ -25,7 +26,8 @@ class Operand(ctypes.Structure):
 class Op(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("kind", "waits", "on_outputs", "accumulate", "type", "terms")),
-        *((name, c_int32) for name in ("x_width", "out_width", "kv_heads", "head_dim", "unused")),
+        *((name, c_int32) for name in ("x_width", "out_width", "kv_heads", "head_dim")),
+        *((name, c_int32) for name in ("key_bits", "value_bits", "window_tokens")),
         ("scalar", c_float),
         ("kv_offset", c_int64),
         ("recurrent_offset", c_int64),
@@ -63,6 +65,8 @@ def record(program: Program, op: ops.Op) -> Op:
             made.out, made.out_width, made.on_outputs = place(op.out), op.out.width, op.out.extent is Extent.OUTPUTS
         if kv:
             made.kv_heads, made.head_dim, made.kv_offset = kv.heads, kv.head_dim, kv.offset
+            made.key_bits, made.value_bits = kv.caching.keys.value, kv.caching.values.value
+            made.window_tokens = kv.caching.window_tokens or NO_WINDOW_TOKENS
         for name, value in settings.items():
             setattr(made, name, value)
         return made

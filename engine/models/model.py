@@ -5,6 +5,8 @@ from engine.files import ModelFile, locate
 from engine.models.architectures import ARCHITECTURES
 from engine.models.parts import Parts
 from engine.programs.builder import Builder
+from engine.programs.caching import EXACT, Caching
+from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Program, Shape, lay_out
 from engine.settings import EngineSettings
 
@@ -12,12 +14,12 @@ from engine.settings import EngineSettings
 class Model:
     """Built from the file's header alone."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, caching: Caching = EXACT) -> None:
         architecture = file.text("general.architecture")
         if architecture not in ARCHITECTURES:
             supported = ", ".join(ARCHITECTURES)
             raise ModelFileError(file.path, f"unknown architecture {architecture!r} (supported: {supported})")
-        parts = Parts(file, architecture)
+        parts = Parts(file, architecture, caching)
         rotated = any(key.startswith("prism.hadamard.") for key in file.metadata)
         parts.require(not rotated, "its weights are rotated (prism.hadamard), which is not supported")
         decoder = ARCHITECTURES[architecture](parts)
@@ -26,6 +28,7 @@ class Model:
 
         self.file = file
         self.weight_groups = parts.groups
+        self.caching, self.paged_kvs = caching, parts.paged_kvs
         self.page_bytes = parts.page_bytes
         self.recurrent_bytes = parts.recurrent_bytes
         self.context_tokens = parts.size("context_length")
@@ -41,6 +44,12 @@ class Model:
         self.ops = tuple(step.ops)
         self._programs: dict[Shape, Program] = {}
 
+    def page_bytes_with(self, caching: Caching) -> int | None:
+        """What a page would cost with other types, or None if this model's heads cannot take them."""
+        if not all(caching.takes(kv.head_dim) for kv in self.paged_kvs):
+            return None
+        return PAGE_TOKENS * sum(caching.token_bytes(kv.heads, kv.head_dim) for kv in self.paged_kvs)
+
     def program(self, shape: Shape) -> Program:
         if shape not in self._programs:
             self._programs[shape] = lay_out(self.ops if shape.outputs else self._reading_ops, shape)
@@ -49,4 +58,4 @@ class Model:
 
 def open_model(settings: EngineSettings) -> Model:
     """A hub name or a checkpoint is first fetched or converted."""
-    return Model(ModelFile(locate(settings.model, settings.convert_to)))
+    return Model(ModelFile(locate(settings.model, settings.convert_to)), settings.caching)

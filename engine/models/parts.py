@@ -9,8 +9,9 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import ModelFileError
+from engine.errors import ModelFileError, StartupError
 from engine.files import ModelFile, Tensor
+from engine.programs.caching import CACHE_BLOCK_VALUES, Caching
 from engine.programs.operands import ALIGNMENT_BYTES, PANEL_ROWS, Matrix, PagedKV, Recurrent, Vector, Weight
 from engine.units import round_up
 
@@ -46,10 +47,12 @@ class Parts:
     Only the header is read.
     """
 
-    def __init__(self, file: ModelFile, architecture: str) -> None:
+    def __init__(self, file: ModelFile, architecture: str, caching: Caching) -> None:
         self.file = file
         self.architecture = architecture
+        self.caching = caching
         self.groups: list[WeightGroup] = []
+        self.paged_kvs: list[PagedKV] = []
         self.page_bytes = 0
         self.recurrent_bytes = 0
         self._unclaimed = dict(file.tensors)
@@ -123,7 +126,13 @@ class Parts:
         return vector
 
     def paged_kv(self, heads: int, head_dim: int) -> PagedKV:
-        kv = PagedKV(heads, head_dim, self.page_bytes)
+        if not self.caching.takes(head_dim):
+            raise StartupError(
+                f"{self.file.path}: a quantised KV cache needs heads that are a multiple of {CACHE_BLOCK_VALUES} wide, "
+                f"and these are {head_dim}; leave --cache-type-k and --cache-type-v at f16"
+            )
+        kv = PagedKV(heads, head_dim, self.page_bytes, self.caching)
+        self.paged_kvs.append(kv)
         self.page_bytes += kv.nbytes
         return kv
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from engine.files import Tensor
 from engine.files.blocks import BlockType
+from engine.programs.caching import EXACT, Caching
 from engine.units import round_up
 
 ALIGNMENT_BYTES = 256  # Suits every vector load, on the CPU and on CUDA.
@@ -88,15 +89,16 @@ class Stack:
 
 @dataclass(frozen=True, eq=False)
 class PagedKV:
-    """One layer's keys and values, in f16, at the same offset in every page of a sequence."""
+    """One layer's keys and values, at the same offset in every page of a sequence."""
 
     heads: int
     head_dim: int
     offset: int
+    caching: Caching = EXACT
 
     @property
     def nbytes(self) -> int:
-        return 2 * self.heads * self.head_dim * PAGE_TOKENS * 2
+        return PAGE_TOKENS * self.caching.token_bytes(self.heads, self.head_dim)
 
 
 @dataclass(frozen=True, eq=False)

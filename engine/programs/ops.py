@@ -66,7 +66,7 @@ class Rotate:
 
 @dataclass(frozen=True)
 class Store:
-    """Round each row's keys and values to f16, saturating, and put them in the row's slot of its sequence."""
+    """Round each row's keys and values to their types, saturating, and put them in the row's slot of its sequence."""
 
     keys: Rows
     values: Rows
@@ -75,7 +75,10 @@ class Store:
 
 @dataclass(frozen=True)
 class Attend:
-    """out = softmax(scale · q·k) v, over the row itself, its ancestors and what its sequence held before the step"""
+    """out = softmax(scale · q·k) v, over the row itself, its ancestors and what its sequence held before the step
+
+    With a window, only over the last so many of those.
+    """
 
     queries: Rows
     kv: PagedKV

@@ -163,9 +163,14 @@ def test_a_wrong_file_names_the_key(toml, content, message):
         (
             "--target T --draft D --bin X --max-ctx 200000 --budget 16 --fa-window 0 --prefill-drafter P",
             {"max_ctx": 200000},
-            5,
+            4,
         ),
-        ("--target T --max-ctx 65536 --budget 0 --prefill-compression off -ctk f16", {"max_ctx": 65536}, 3),
+        ("--target T --max-ctx 65536 --budget 0 --prefill-compression off -ctk f16", {"max_ctx": 65536}, 2),
+        (
+            "-m T -ctk q8_0 -ctv q4_0 --fa-window 2048",
+            {"cache_type_k": "q8_0", "cache_type_v": "q4_0", "fa_window": 2048},
+            0,
+        ),
         (
             "--target T --draft D --daemon --prefill-drafter P --prefill-threshold 8000 --prefill-keep-ratio 0.05 "
             "--target-gpu 0 --draft-gpu 1 --draft-feature-mirror",
@@ -193,9 +198,7 @@ def test_other_servers_command_lines(line, expected, notices):
     assert all(notice.split()[0] in line.split() for notice in configuration.notices)
 
 
-@pytest.mark.parametrize(
-    "flag", ["--prefill-compression auto", "--fa-window 2048", "-ctk q8_0", "--chat-template-file F", "--api-key K"]
-)
+@pytest.mark.parametrize("flag", ["--prefill-compression auto", "--chat-template-file F", "--api-key K"])
 def test_a_missing_feature_that_would_change_answers_is_an_error(flag):
     assert complaint(f"m {flag}").startswith(f"{flag.split()[0]}: this version has no")
 

@@ -247,6 +247,7 @@ def test_models_health_and_status(tiny):
     health = tiny.http.get("/health")
     assert health.json() == {"status": "ok"} and health.headers["x-request-id"]
     status = tiny.status()
+    assert status["lossy"] == {}
     assert status.keys() == {"memory", "models", "requests", "live"}
     [ledger] = status["memory"]
     assert sum(ledger["items"].values()) == ledger["leased_bytes"] <= ledger["peak_bytes"] <= ledger["budget_bytes"]

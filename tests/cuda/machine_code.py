@@ -43,7 +43,7 @@ def intended(kernel, target):
         "expert_product": {"int8 mma", "16-byte load"} if is_quantised else set(),
         "product_thin": {"16-byte load"} if "<F32" in kernel else set(),
         "delta_rule": {"16-byte load"},
-        "attend": {"f16 mma", "ldmatrix", copy},
+        "attend": {"f16 mma", "ldmatrix"} | (set() if re.search(r"q\d_0_t?q\d_0", kernel) else {copy}),
     }.get(kernel.partition("<")[0], set())
 
 
@@ -106,7 +106,7 @@ def compile_module(module, target):
         report, listing = reports[mangled[kernel]], code[mangled[kernel]]
         static_shared = re.search(r"(\d+) bytes smem", report)
         yield Compiled(
-            kernel,
+            f"{kernel} in {module.name}" if "attention.cu" in module.files else kernel,  # Its variants share names.
             target,
             registers=int(re.search(r"Used (\d+) registers", report)[1]),
             spill_bytes=int(re.search(r"(\d+) bytes spill stores", report)[1]),

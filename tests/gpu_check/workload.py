@@ -6,6 +6,7 @@ from pathlib import Path
 
 from engine.backends.cuda.launches import launches_of
 from engine.backends.cuda.modules import (
+    ATTENTION_SAMPLES,
     PADDED_HEAD_DIMS,
     SHARED_MODULES,
     attention_module,
@@ -15,16 +16,19 @@ from engine.backends.cuda.modules import (
 from engine.files.blocks import BLOCK_TYPES, Q4_K
 from engine.programs.batch import Adjustment
 from engine.programs.builder import Builder
+from engine.programs.caching import EXACT
 from engine.programs.operands import Extent, Rows, Stack
 from tests.gpu_check import REHEARSING
 from tests.gpu_check.models import llama
 from tests.gpu_check.rig import Rig
+from tests.support.attention import Layer
 from tests.support.devices import cuda_device
 from tests.support.qwen import write_qwen
 from tests.support.workbench import Weights, chain, run_on
 
 TYPES = [Q4_K] if REHEARSING else BLOCK_TYPES
 HEAD_DIMS = PADDED_HEAD_DIMS[:1] if REHEARSING else PADDED_HEAD_DIMS
+LOSSY = [] if REHEARSING else [(head_dim, caching) for head_dim, caching in ATTENTION_SAMPLES if caching != EXACT]
 PRODUCT_ROWS = (1, 2, 7, 13, 29, 67)  # One for each kernel.
 
 
@@ -77,6 +81,11 @@ def run_model(device, head_dim):
         rig.step(("tree", range(5), [-1, 0, 0, 1, 2]))
 
 
+def run_lossy_attention(device, head_dim, caching):
+    layer = Layer(2, 1, head_dim, caching)
+    layer.run(device, [("a", range(190))], [("a", range(5), [-1, 0, 0, 1, 2]), ("b", [0])])
+
+
 def main():
     device, launched = cuda_device(graphs=False), set()
     run = device.run
@@ -93,9 +102,12 @@ def main():
             run_thin_products(device, block_type)
     for head_dim in HEAD_DIMS:
         run_model(device, head_dim)
+    for head_dim, caching in LOSSY:
+        run_lossy_attention(device, head_dim, caching)
     run_hybrid(device)
     by_type = [module(block_type) for module in (weights_module, experts_module) for block_type in TYPES]
-    modules = [*SHARED_MODULES, *map(attention_module, HEAD_DIMS), *by_type]
+    attention = [attention_module(*each) for each in (*((head_dim, EXACT) for head_dim in HEAD_DIMS), *LOSSY)]
+    modules = [*SHARED_MODULES, *attention, *by_type]
     if missed := [kernel for module in modules for kernel in module.kernels if (module, kernel) not in launched]:
         return f"the workload never launches {', '.join(missed)}"
     print(f"{len(launched)} kernels launched")

@@ -1,52 +1,39 @@
+from itertools import product
+
 import numpy as np
 import pytest
 
 from engine.backends.oracle import OracleDevice
-from engine.programs.batch import Batch
-from engine.programs.builder import Builder
-from engine.programs.operands import PAGE_TOKENS, Extent, Rows
+from engine.programs.caching import CacheType, Caching
+from tests.support.attention import Layer
 from tests.support.devices import is_cuda
-from tests.support.workbench import Bench, Weights, assert_close, paged_kv
+from tests.support.workbench import assert_close
 
-
-class Layer:
-    """Attention over sequences of numbered tokens. A token's query, key and value are fixed by its number."""
-
-    def __init__(self, heads, kv_heads, head_dim):
-        self.kv = paged_kv(kv_heads, head_dim)
-        operands = [Rows(Extent.ROWS, count * head_dim) for count in (heads, kv_heads, kv_heads)]
-        weights = Weights()
-        self.tables = {rows: 1.5 * weights.normal(1000, rows.width) for rows in operands}
-        self.queries, self.keys, self.values = self.tables.values()
-        self.queries[:] = self.queries.astype(np.float16)  # So that tensor cores see the queries that the oracle does.
-        self.step = Builder()
-        self.step.attend(*operands, self.kv, head_dim**-0.5)
-
-    def run(self, device, *steps):
-        """Each step lists (sequence, tokens) or (sequence, tokens, parents). Returns the rows of all the steps."""
-        results, pages, stored = [], {}, {}
-        with Bench(device) as bench:
-            for step in steps:
-                batch = Batch()
-                for name, tokens, *parents in step:
-                    if name not in pages:
-                        pages[name], stored[name] = [], 0
-                    pages[name] += bench.pages(self.kv, stored[name] + len(tokens) - PAGE_TOKENS * len(pages[name]))
-                    batch.add_sequence(pages[name], stored[name], tokens, *parents)
-                    stored[name] += len(tokens)
-                inputs = {
-                    rows: table[[row.token % len(table) for row in batch.rows]] for rows, table in self.tables.items()
-                }
-                results.append(bench.run(self.step.ops, inputs, batch))
-        return np.concatenate(results)
+F16, Q8_0, Q4_0, TQ3_0 = CacheType
 
 
 def tolerance_of(device):
     return 2**-11 if is_cuda(device) else 2e-6  # Tensor cores take the odds in f16.
 
 
+def name_of(shape):
+    lossy = [f"{each.keys.name}-{each.values.name}-{each.window_tokens}" for each in shape[3:]]
+    return "-".join([*map(str, shape[:3]), *lossy])
+
+
+# Each type is there for keys and for values, and windows end within a page, on its edge and further back.
+LOSSY = [
+    (3, 1, 256, Caching(Q8_0, Q8_0)),
+    (9, 3, 32, Caching(Q8_0, Q4_0, window_tokens=3)),
+    (4, 2, 96, Caching(TQ3_0, F16, window_tokens=64)),
+    (4, 2, 256, Caching(Q4_0, TQ3_0)),
+    (2, 1, 64, Caching(F16, Q8_0, window_tokens=70)),
+    (3, 3, 10, Caching(window_tokens=1)),
+]
 shapes = pytest.mark.parametrize(
-    "shape", [(1, 1, 2), (3, 3, 10), (9, 3, 64), (5, 1, 80), (4, 2, 128), (6, 1, 256), (40, 1, 16)], ids=str
+    "shape",
+    [(1, 1, 2), (3, 3, 10), (9, 3, 64), (5, 1, 80), (4, 2, 128), (6, 1, 256), (40, 1, 16), *LOSSY],
+    ids=name_of,
 )
 TREE = [-1, 0, 0, 1, 2, 2, 5, 3, 6, 0, 8]
 
@@ -72,8 +59,14 @@ def test_chunking_and_neighbours_change_no_bit(device, shape):
     np.testing.assert_array_equal(np.delete(layer.run(device, *steps), neighbours, axis=0), whole)
 
 
-@pytest.mark.parametrize("shape", [(3, 3, 10), (9, 3, 64), (6, 1, 256)], ids=str)
-@pytest.mark.parametrize("context", [1, 59, 62, 128])
+@pytest.mark.parametrize(
+    ("shape", "context"),
+    [
+        *product([(3, 3, 10), (9, 3, 64), (6, 1, 256)], [1, 59, 62, 128]),
+        *zip(LOSSY[1:5], [62, 126, 59, 128], strict=True),
+    ],
+    ids=lambda each: name_of(each) if isinstance(each, tuple) else each,
+)
 def test_a_tree_node_gets_the_bits_of_its_own_chain(device, shape, context):
     layer, nodes = Layer(*shape), range(300, 300 + len(TREE))
     steps = [[("a", range(context))], [("a", nodes, TREE)]]
@@ -105,11 +98,31 @@ def test_scores_far_apart_neither_overflow_nor_vanish(device):
     assert_close(layer.run(device, *steps), layer.run(OracleDevice(), *steps), tolerance=5e-4)
 
 
-def test_a_deep_context_gives_the_same_bits_to_many_rows_and_to_few(device):
+@pytest.mark.parametrize("window_tokens", [0, 200])
+def test_a_deep_context_gives_the_same_bits_to_many_rows_and_to_few(device, window_tokens):
     """Deep enough that CUDA deals its spans out to every split and then starts over."""
-    layer = Layer(2, 1, 16)
+    layer = Layer(2, 1, 16, Caching(window_tokens=window_tokens))
     with_many = layer.run(device, [("a", range(4400))])
     steps = [[("a", range(250))], [("a", range(250, 270))], [("a", range(270, 4330))], [("a", range(4330, 4399))]]
     steps += [[("a", [4399])]]
     np.testing.assert_array_equal(layer.run(device, *steps), with_many)
     assert_close(with_many, layer.run(OracleDevice(), [("a", range(4400))]), tolerance_of(device))
+
+
+@pytest.mark.parametrize("shape", [LOSSY[1], LOSSY[3], LOSSY[4]], ids=name_of)
+def test_values_of_any_size_are_quantised_as_the_oracle_does(device, shape):
+    layer = Layer(*shape)
+    sizes = [0, 1e-38, 1e-20, 1e-6, 1e-3, 1, 1e3, 1e5, 1e30]
+    layer.values[:9] *= np.array(sizes, np.float32)[:, None]
+    layer.values[9:11] = [[-3], [1e9]]  # Rotation leaves one value in each block.
+    layer.values[11] = np.arange(layer.values.shape[1]) % 32 == 5  # And here, 32 of the same size.
+    steps = [[(token, [token]) for token in range(12)]]  # A lone token attends only to itself.
+    for actual, expected in zip(layer.run(device, *steps), layer.run(OracleDevice(), *steps), strict=True):
+        assert_close(actual, expected, tolerance=3e-7)
+
+
+def test_a_window_is_the_same_as_forgetting_all_but_the_last_tokens(device):
+    windowed = Layer(2, 1, 16, Caching(window_tokens=70)).run(device, [("a", range(200))])
+    for end in (1, 70, 71, 134, 200):
+        forgetful = Layer(2, 1, 16).run(OracleDevice(), [("a", range(max(end - 70, 0), end))])
+        assert_close(windowed[end - 1], forgetful[-1], 2 * tolerance_of(device))

@@ -11,6 +11,7 @@ from engine.models.division import Division
 from engine.models.model import Model
 from engine.placement import Placement
 from engine.programs.batch import Batch, Draw
+from engine.programs.caching import EXACT
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
 from engine.runner import Runner
@@ -20,8 +21,8 @@ from engine.units import ceil_div
 class Reader:
     """With a `host` device, that one takes what `placement` gives it."""
 
-    def __init__(self, path, device, host=None, placement=None):
-        self.model, self.device = Model(ModelFile(path)), device
+    def __init__(self, path, device, host=None, placement=None, caching=EXACT):
+        self.model, self.device = Model(ModelFile(path), caching), device
         division, devices = Division(self.model, (placement or Placement()).on_host), [device, host][: 1 + bool(host)]
         self.pools = [
             MemoryPool(Ledger("test", 2**40, each.footprint.granule_bytes), division, each.footprint, site)

@@ -10,6 +10,7 @@ from engine.files import Tensor
 from engine.memory.ledger import Item, Ledger
 from engine.memory.pages import Page, Slab
 from engine.programs.batch import Batch
+from engine.programs.caching import EXACT
 from engine.programs.operands import PAGE_TOKENS, Extent, Format, Matrix, PagedKV, Vector
 from engine.programs.ops import scratch_of
 from engine.programs.program import Program, Shape
@@ -42,8 +43,8 @@ class Weights:
         return self.rng.standard_normal(shape, np.float32)
 
 
-def paged_kv(heads, head_dim):
-    return PagedKV(heads, head_dim, GUARD_BYTES)
+def paged_kv(heads, head_dim, caching=EXACT):
+    return PagedKV(heads, head_dim, GUARD_BYTES, caching)
 
 
 class Bench:

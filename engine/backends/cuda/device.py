@@ -46,7 +46,7 @@ class CudaDevice:
         empty_step.bytes[:] = 0
         idle = records.absent()
         idle.head_dim = idle.kv_heads = 1  # Attention divides by them before it finds that there are no rows.
-        distinct = {launch.kernel: launch for program in programs for launch in launches_of(program)}
+        distinct = {(each.module, each.kernel): each for program in programs for each in launches_of(program)}
         for launch in distinct.values():
             if launch.module.kernels[launch.kernel] > most_shared_bytes(self.card.compute_capability):
                 raise StartupError(

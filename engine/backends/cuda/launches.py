@@ -72,6 +72,9 @@ class _Lowering:
                     yield self.by_value(COMMON, "quantise", op.x, self.record(op))
                 case ops.Product():
                     yield self.product(op)
+                case ops.Store() if op.out.caching.is_quantised:
+                    module = attention_module(padded_head_dim(op.out.head_dim), op.out.caching)
+                    yield self.by_value(module, "encode_and_store", op.keys, self.record(op))
                 case ops.Rotate() | ops.Store():
                     yield self.rotate_and_store(op)
                 case ops.Attend():
@@ -165,7 +168,9 @@ class _Lowering:
             match self.pending[0] if self.pending else None:
                 case ops.Rotate() as op if index < 2 and op.head_dim == head_dim:
                     fused[index] = self.record(self.pending.popleft())
-                case ops.Store() as op if index == 2 and op.out.head_dim == head_dim:
+                case ops.Store() as op if (
+                    index == 2 and op.out.head_dim == head_dim and not op.out.caching.is_quantised
+                ):
                     fused[index] = self.record(self.pending.popleft())
         heads = max(fused[0].out_width, fused[1].out_width, fused[2].x_width) // head_dim
         grid = (self.program.shape.rows, ceil_div(heads * ceil_div(head_dim, 2), THREADS))
@@ -173,7 +178,7 @@ class _Lowering:
 
     def attend(self, op: ops.Attend) -> Iterator[Launch]:
         padded_dim, rows, split = padded_head_dim(op.kv.head_dim), self.rows(op.out), splits_context(self.program)
-        module = attention_module(padded_dim)
+        module = attention_module(padded_dim, op.kv.caching)
         record = self.with_quantise(op) if split else self.record(op)
         if split:
             record.other = records.Operand(records.SCRATCH_LEASE, self.program.scratch_bytes)
@@ -182,6 +187,8 @@ class _Lowering:
         yield Launch(module, f"attend<{padded_dim}>", (blocks, op.kv.heads), TILE_THREADS, (record,))
         if split:
             yield self.by_value(module, "merge_splits", op.out, record)
+        elif op.kv.caching.values.is_quantised:
+            yield self.by_value(module, "undo_rotation", op.out, self.with_quantise(op))
 
     def turn_heads(self, op: ops.TurnHeads) -> Launch:
         second = records.absent()

@@ -4,15 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
+from itertools import starmap
 
 from engine.files.blocks import BLOCK_TYPES, BlockType
 from engine.files.decoding import grid_of
+from engine.programs.caching import EXACT, CacheType, Caching
 from engine.programs.operands import PAGE_TOKENS
 from engine.units import KIB
 
 # The numerics contract depends on the compiler fusing no multiplication and addition by itself.
 OPTIONS = ("--fmad=false",)
 PADDED_HEAD_DIMS = (64, 128, 256)
+# Attention has too many variants to check them all. These have each type for keys and for values.
+ATTENTION_SAMPLES = (
+    *((padded_dim, EXACT) for padded_dim in PADDED_HEAD_DIMS),
+    (64, Caching(CacheType.q8_0, CacheType.q4_0, window_tokens=3)),
+    (128, Caching(CacheType.tq3_0, CacheType.f16, window_tokens=64)),
+    (256, Caching(CacheType.q4_0, CacheType.tq3_0)),
+    (256, Caching(CacheType.q8_0, CacheType.q8_0)),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +92,18 @@ def padded_head_dim(head_dim: int) -> int:
 
 
 @cache
-def attention_module(padded_dim: int) -> Module:
-    shared_bytes = 3 * PAGE_TOKENS * (padded_dim + 8) * 2  # Queries, keys and values.
-    return Module(
-        f"attention{padded_dim}", ("attention.cu",), {f"attend<{padded_dim}>": shared_bytes, "merge_splits": 0}
+def attention_module(padded_dim: int, caching: Caching) -> Module:
+    """Compiled for one choice of types, so that f16 pays nothing for the others."""
+    keys, values, windowed = caching.keys, caching.values, caching.window_tokens > 0
+    kernels = {f"attend<{padded_dim}>": 3 * PAGE_TOKENS * (padded_dim + 8) * 2}  # Queries, keys and values.
+    kernels |= dict.fromkeys(
+        ["merge_splits", *["encode_and_store"] * caching.is_quantised, *["undo_rotation"] * values.is_quantised], 0
     )
+    suffix = "" if caching == EXACT else f"_{keys.name}_{values.name}{'_windowed' * windowed}"
+    preamble = f"constexpr int KEY_BITS = {keys.value}, VALUE_BITS = {values.value}, WINDOWED = {windowed:d};\n"
+    return Module(f"attention{padded_dim}{suffix}", ("cache.cuh", "attention.cu"), kernels, preamble)
 
 
 def all_modules() -> list[Module]:
     by_type = [module(block_type) for module in (weights_module, experts_module) for block_type in BLOCK_TYPES]
-    return [*SHARED_MODULES, *map(attention_module, PADDED_HEAD_DIMS), *by_type]
+    return [*SHARED_MODULES, *starmap(attention_module, ATTENTION_SAMPLES), *by_type]

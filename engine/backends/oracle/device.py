@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backends.device import Bindings, HostDevice
+from engine.backends.oracle.cache import decode, encode, rotated
 from engine.backends.oracle.delta_net import convolve, delta_rule, sigmoid
 from engine.backends.oracle.sampling import sample
 from engine.files.decoding import dequantise
@@ -30,8 +31,6 @@ from engine.programs.operands import (
 from engine.programs.program import Program
 
 Array = NDArray[Any]
-
-F16_MAX = 65504
 
 
 class OracleDevice(HostDevice):
@@ -96,10 +95,11 @@ class _Step:
     def run(self, op: ops.Op) -> None:
         rows = self.batch.rows
         if isinstance(op, ops.Store):
-            pairs = np.stack([self.scratch(op.keys), self.scratch(op.values)], axis=1).clip(-F16_MAX, F16_MAX)
+            keys, values = self.scratch(op.keys), self.scratch(op.values)
+            pairs = np.hstack([encode(keys, op.out.caching.keys), encode(values, op.out.caching.values)])
             for row, pair in zip(rows, pairs, strict=True):
                 page, index = divmod(row.slot, PAGE_TOKENS)
-                self.page(op.out, row, page)[index] = pair.reshape(2, op.out.heads, -1)
+                self.page(op.out, row, page)[index] = pair
             return
 
         out = self.scratch(op.out)
@@ -124,7 +124,11 @@ class _Step:
                 turning = _heads(out, op.head_dim)[..., : op.angles.width]
                 _turn(turning[..., 0::2], turning[..., 1::2], self.values(op.angles))
             case ops.Attend():
-                out[:] = [self.attend(op, *pair) for pair in zip(rows, self.values(op.queries), strict=True)]
+                queries = self.values(op.queries)
+                for indices in (range(each.first_row, each.first_row + each.rows) for each in self.batch.runs):
+                    keys, values = self.cached(op.kv, rows[indices[-1]])
+                    for index in indices:
+                        out[index] = self.attend(op, rows[index], queries[index], keys, values)
             case ops.Gate():
                 share = sigmoid(self.values(op.share)) if op.share else 1
                 out[:] = _silu(self.values(op.out)) * self.values(op.up) * share
@@ -169,17 +173,24 @@ class _Step:
             case _:
                 assert_never(op)
 
-    def attend(self, op: ops.Attend, row: Row, queries: Array) -> Array:
-        line = [row]
+    def cached(self, kv: PagedKV, last: Row) -> list[Array]:
+        """A sequence's keys and its values, each [head, slot, dimension], up to its last row."""
+        held = np.concatenate([self.page(kv, last, page) for page in range(last.slot // PAGE_TOKENS + 1)])
+        halves = np.hsplit(held[: last.slot + 1], [kv.heads * kv.caching.keys.head_bytes(kv.head_dim)])
+        return [
+            _heads(decode(stored, cache_type).astype(np.float64), kv.head_dim).swapaxes(0, 1)
+            for stored, cache_type in zip(halves, (kv.caching.keys, kv.caching.values), strict=True)
+        ]
+
+    def attend(self, op: ops.Attend, row: Row, queries: Array, keys: Array, values: Array) -> Array:
+        line, caching = [row], op.kv.caching
         while line[-1].parent >= 0:
             line.append(self.batch.rows[line[-1].parent])
         slots = [*range(line[-1].position), *(ancestor.slot for ancestor in reversed(line))]
-        held = np.concatenate([self.page(op.kv, row, page) for page in range(row.slot // PAGE_TOKENS + 1)])
-        keys, values = held[slots].astype(np.float64).transpose(1, 2, 0, 3)
-        scores = op.scale * queries.reshape(op.kv.heads, -1, op.kv.head_dim) @ keys.mT
+        seen = np.array(slots[-caching.window_tokens :] if caching.window_tokens else slots)
+        scores = op.scale * rotated(queries, caching.keys).reshape(op.kv.heads, -1, op.kv.head_dim) @ keys[:, seen].mT
         odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        mixed: Array = odds @ values / odds.sum(axis=-1, keepdims=True)
-        return mixed.ravel()
+        return rotated(odds @ values[:, seen] / odds.sum(axis=-1, keepdims=True), caching.values).ravel()
 
     def expert_product(self, op: ops.ExpertProduct) -> Array:
         chosen, x = self.scratch(op.plan)["expert"], _heads(self.values(op.x), op.weight.columns)
@@ -219,7 +230,7 @@ class _Step:
         return dequantise(raw if chosen_rows is None else raw[chosen_rows], matrix.type)
 
     def page(self, kv: PagedKV, row: Row, index: int) -> Array:
-        """[token, key or value, head, dimension]"""
+        """[token, the bytes of its keys and then of its values]"""
         page = self.batch.pages[row.first_page + index]
         raw = _view(page.slab.lease.buffer, page.offset + kv.offset, kv.nbytes)
-        return raw.view(np.float16).reshape(PAGE_TOKENS, 2, kv.heads, kv.head_dim)
+        return raw.reshape(PAGE_TOKENS, -1)

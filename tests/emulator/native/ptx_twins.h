@@ -17,6 +17,13 @@ DEV unsigned short f2h(float value) {
     return __builtin_ia32_vcvtps2ph(Floats{value}, 0)[0];
 }
 
+DEV unsigned scaled_pair(unsigned x, unsigned zero, unsigned scale) {
+    typedef short Halves __attribute__((vector_size(16)));
+    auto widened = [](unsigned pair) { return __builtin_ia32_vcvtph2ps((Halves)simt::Quad{pair}); };
+    auto rounded = [](auto floats) { return ((simt::Quad)__builtin_ia32_vcvtps2ph(floats, 0))[0]; };
+    return rounded(widened(rounded(widened(x) - widened(zero))) * widened(scale));
+}
+
 DEV void prefetch(const void* global) { (void)*(const volatile char*)global; }
 
 namespace simt {

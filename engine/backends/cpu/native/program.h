@@ -30,7 +30,8 @@ typedef struct {
     int32_t type;  // Of a matrix: its GGUF id.
     int32_t terms;  // Of quantised activations: 1, or 2 with their residue.
     int32_t x_width, out_width;
-    int32_t kv_heads, head_dim, unused;
+    int32_t kv_heads, head_dim;
+    int32_t key_bits, value_bits, window_tokens;
     float scalar;
     int64_t kv_offset;
     int64_t recurrent_offset;

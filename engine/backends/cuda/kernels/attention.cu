@@ -1,4 +1,4 @@
-// Flash attention over paged f16 keys and values, on tensor cores.
+// Flash attention over the paged keys and values of cache.cuh, on tensor cores.
 //   Shapes:  queries and out [rows, heads * head_dim] f32, head_dim at most DIM. op.other, where present, has room for
 //            [rows, heads, SPLITS, head_dim + 2] f32. Queries and odds are rounded to f16; sums are f32.
 //   Order:   the context is dealt out to 32 splits in spans of 128 absolute positions. A split takes its pages in
@@ -6,6 +6,7 @@
 //   Work:    a block takes one KV head and 64 of the queries that share it, 16 to a warp. With op.other it takes one
 //            split, and merge_splits follows; without, all of them in turn. A page that a tree's nodes see differently
 //            is read once for each node, with that node's ancestors where a chain would have had them.
+//            An f16 page is copied to shared memory, and a quantised one is decoded into the same place.
 //   Limit:   memory bandwidth when decoding, the tensor cores in prefill.
 //   Checked: against ops.Attend in the oracle.
 constexpr int SPLITS = 32, SPAN_PAGES = 2, TILE_QUERIES = 64, ATTENTION_THREADS = TILE_QUERIES / 16 * WARP;
@@ -19,7 +20,8 @@ struct Merged {
 
     DEV void take(float split_top_score, float split_odds) {
         float top = fmaxf(top_score, split_top_score);
-        old_share = expf(top_score - top), new_share = expf(split_top_score - top);
+        float base = WINDOWED && top == minus_infinity() ? 0 : top;  // A window can hide the first splits.
+        old_share = expf(top_score - base), new_share = expf(split_top_score - base);
         top_score = top, total_odds = mix(total_odds, split_odds);
     }
     DEV float mix(float merged, float split) const { return fmaf(merged, old_share, split * new_share); }
@@ -31,15 +33,15 @@ struct Tile {
     u8* const* pages;
     int first_query, end_query, sharing;
     int first_row, last_row, last_position;
+    int first_seen_page;  // The window hides all before it.
     int first_tree_page;  // From here on, rows see pages differently.
     int kv_head, dim;
     i64 kv_offset;
 
     DEV int row(int query) const { return query / sharing; }
     DEV int head(int query) const { return kv_head * sharing + query % sharing; }
-    DEV const u16* stored(int slot, bool values) const {
-        return (const u16*)(pages[slot / PAGE_TOKENS] + kv_offset) +
-               ((2 * kv_head + values) * PAGE_TOKENS + slot % PAGE_TOKENS) * dim;
+    template <bool VALUES> DEV Sheet<BITS_OF<VALUES>> sheet(int page) const {
+        return sheet_in<VALUES>(pages[page] + kv_offset, kv_head, dim);
     }
 };
 
@@ -49,6 +51,12 @@ struct Pass {
 
     DEV static Pass of_page(const Tile& tile, int page) {
         return {page, page < tile.first_tree_page ? -1 : tile.first_row};
+    }
+    DEV static Pass first_of_split(const Tile& tile, int split) {
+        constexpr int ROUND_PAGES = SPLITS * SPAN_PAGES;
+        int page = split * SPAN_PAGES, hidden_pages = max(tile.first_seen_page - (page + SPAN_PAGES - 1), 0);
+        if (WINDOWED) page = max(page + ceil_div(hidden_pages, ROUND_PAGES) * ROUND_PAGES, tile.first_seen_page);
+        return of_page(tile, page);
     }
     DEV bool within(const Tile& tile) const { return page * PAGE_TOKENS <= tile.last_position; }
     DEV Pass next(const Tile& tile) const {
@@ -61,10 +69,10 @@ struct Pass {
 template <int DIM> using SharedRows = u16[PAGE_TOKENS][DIM + 8];
 
 // The usual case: the page's tokens lie in order, and a head is whole pieces of 16 bytes.
-template <int DIM> DEV void fetch_in_order(SharedRows<DIM>& target, const Tile& tile, int page, bool values) {
+template <int DIM> DEV void copy_in_order(SharedRows<DIM>& target, const Tile& tile, int page, Sheet<F16_BITS> sheet) {
     constexpr int PIECES = DIM / 8, TOKENS_AT_ONCE = ATTENTION_THREADS / PIECES;
     int at = threadIdx.x % PIECES * 8, tokens = at < tile.dim ? tile.last_position + 1 - page * PAGE_TOKENS : 0;
-    const u16* source = tile.stored(page * PAGE_TOKENS, values) + at;
+    const u16* source = (const u16*)sheet.bytes + at;
 #pragma unroll(DIM < 256 ? 4 : 1)
     for (int token = threadIdx.x / PIECES; token < PAGE_TOKENS; token += TOKENS_AT_ONCE) {
         if (token < tokens)
@@ -74,7 +82,22 @@ template <int DIM> DEV void fetch_in_order(SharedRows<DIM>& target, const Tile& 
     }
 }
 
-template <int DIM> DEV void fetch_scattered(SharedRows<DIM>& target, const Tile& tile, Pass pass, bool values) {
+// Loads are issued in batches, since a thread must wait for them. A piece that is not wanted stays zero.
+template <int DIM, int BITS>
+DEV void decode_in_order(SharedRows<DIM>& target, const Tile& tile, int page, Sheet<BITS> sheet) {
+    constexpr int PIECES = DIM / 8, TOKENS_AT_ONCE = ATTENTION_THREADS / PIECES, BATCH = DIM == 64 ? 4 : 8;
+    int at = threadIdx.x % PIECES * 8, tokens = at < tile.dim ? tile.last_position + 1 - page * PAGE_TOKENS : 0;
+#pragma unroll 1
+    for (int first = threadIdx.x / PIECES; first < PAGE_TOKENS; first += BATCH * TOKENS_AT_ONCE) {
+        Piece<BITS> pieces[BATCH] = {};
+        UNROLL for (int each = 0, token = first; each < BATCH; each++, token += TOKENS_AT_ONCE)
+            if (token < tokens) pieces[each] = sheet.load(token * tile.dim + at);
+        UNROLL for (int each = 0; each < BATCH; each++)
+            *(uint4*)&target[first + each * TOKENS_AT_ONCE][at] = pieces[each].as_f16();
+    }
+}
+
+template <int DIM, bool VALUES> DEV void fetch_scattered(SharedRows<DIM>& target, const Tile& tile, Pass pass) {
     const Row* rows = tile.step->rows;
     int last_position = pass.row < 0 ? tile.last_position : rows[pass.row].position;
 #pragma unroll 1
@@ -86,22 +109,37 @@ template <int DIM> DEV void fetch_scattered(SharedRows<DIM>& target, const Tile&
         int slot = position;
         for (int node = pass.row; node >= 0 && rows[node].position >= position; node = rows[node].parent)
             if (rows[node].position == position) slot = rows[node].slot;
-        const u16* source = tile.stored(slot, values);
-        if (tile.dim % 8 == 0)
+        auto sheet = tile.sheet<VALUES>(slot / PAGE_TOKENS);
+        int first = slot % PAGE_TOKENS * tile.dim;
+        const u16* source = (const u16*)sheet.bytes + first;
+        if constexpr (BITS_OF<VALUES> != F16_BITS)
+            *(uint4*)&target[token][at] = sheet.load(first + at).as_f16();
+        else if (tile.dim % 8 == 0)
             copy16_async(&target[token][at], source + at);
         else
             for (int end = min(at + 8, tile.dim); at < end; at++) target[token][at] = source[at];
     }
 }
 
+// Decoding cannot overlap the products as a copy does, so the cache is asked for the next page in good time.
+template <bool VALUES> DEV void look_ahead(const Tile& tile, Pass next) {
+    if (!next.within(tile)) return;
+    auto sheet = tile.sheet<VALUES>(next.page);
+    for (int at = threadIdx.x * 128; at < sheet.BYTES_PER_DIM * tile.dim; at += ATTENTION_THREADS * 128)
+        prefetch(sheet.bytes + at);
+}
+
 // Always one group of copies, even past the last page, so that waits can count them.
 // Whatever no row of the pass can see is zeroed: a slot that was never written could hold anything.
-template <int DIM> DEV void fetch_page(SharedRows<DIM>& target, const Tile& tile, Pass pass, bool values) {
+template <int DIM, bool VALUES> DEV_BULKY void fetch_page(SharedRows<DIM>& target, const Tile& tile, Pass pass) {
     if (pass.within(tile)) {
-        if (pass.row < 0 && tile.dim % 8 == 0)
-            fetch_in_order<DIM>(target, tile, pass.page, values);
+        if (BITS_OF<VALUES> != F16_BITS) look_ahead<VALUES>(tile, pass.next(tile));
+        if (pass.row >= 0 || tile.dim % 8)
+            fetch_scattered<DIM, VALUES>(target, tile, pass);
+        else if constexpr (BITS_OF<VALUES> == F16_BITS)
+            copy_in_order<DIM>(target, tile, pass.page, tile.sheet<VALUES>(pass.page));
         else
-            fetch_scattered<DIM>(target, tile, pass, values);
+            decode_in_order<DIM>(target, tile, pass.page, tile.sheet<VALUES>(pass.page));
     }
     copy_commit();
 }
@@ -113,7 +151,7 @@ template <int DIM> DEV void fetch_queries(SharedRows<DIM>& target, const Op& op,
         int query = tile.first_query + index, dim = query < tile.end_query ? tile.dim : 0;
         i64 first = (i64)tile.row(query) * op.out_width + tile.head(query) * tile.dim;
         UNROLL for (int at = lane_id(); at < DIM; at += WARP)
-            target[index][at] = saturated(at < dim ? __ldg(queries + first + at) : 0);
+            target[index][at] = saturated(rotated<KEY_BITS>(at < dim ? __ldg(queries + first + at) : 0));
     }
 }
 
@@ -124,7 +162,7 @@ template <int DIM> struct Softmax {
     float mixed[DIM / 8][4] = {};
     u32 odds[PAGE_TOKENS / 16][4];
 
-    DEV void weigh(const SharedRows<DIM>& queries, const SharedRows<DIM>& keys, float scale, const int (&visible)[2]) {
+    DEV void weigh(const SharedRows<DIM>& queries, const SharedRows<DIM>& keys, const Op& op, const int (&visible)[2]) {
         int lane = lane_id();
         float scores[PAGE_TOKENS / 8][4] = {};
 #pragma unroll(DIM < 256 ? 2 : 1)
@@ -141,7 +179,9 @@ template <int DIM> struct Softmax {
             float top = top_score[upper];
             UNROLL for (int at = 0; at < PAGE_TOKENS / 4; at++) {
                 float& score = scores[at / 2][2 * upper + at % 2];
-                score = at / 2 * 8 + lane % 4 * 2 + at % 2 < visible[upper] ? score * scale : minus_infinity();
+                int token = at / 2 * 8 + lane % 4 * 2 + at % 2;
+                bool seen = WINDOWED ? (u32)(visible[upper] - 1 - token) < op.window_tokens : token < visible[upper];
+                score = seen ? score * op.scalar : minus_infinity();
                 top = fmaxf(top, score);
             }
             top = across_lanes<4>(top, Largest());
@@ -185,9 +225,9 @@ template <int DIM> DEV void attend_tile(const Op& op, const Tile& tile, int firs
 
     Merged merged[2];
     for (int split = first_split; split < end_split; split++) {
-        Pass pass = Pass::of_page(tile, split * SPAN_PAGES);
-        fetch_page<DIM>(keys, tile, pass, false);
-        fetch_page<DIM>(values, tile, pass, true);
+        Pass pass = Pass::first_of_split(tile, split);
+        fetch_page<DIM, false>(keys, tile, pass);
+        fetch_page<DIM, true>(values, tile, pass);
         if (split == first_split) fetch_queries<DIM>(queries, op, tile, padded_queries);
         Softmax<DIM> softmax;
         while (pass.within(tile)) {  // Keys and values are each fetched again as soon as they have been used.
@@ -200,13 +240,13 @@ template <int DIM> DEV void attend_tile(const Op& op, const Tile& tile, int firs
             pass = pass.next(tile);
             copy_wait<1>();
             __syncthreads();
-            if (computes) softmax.weigh(queries, keys, op.scalar, visible);
+            if (computes) softmax.weigh(queries, keys, op, visible);
             copy_wait<0>();
             __syncthreads();
-            fetch_page<DIM>(keys, tile, pass, false);
+            fetch_page<DIM, false>(keys, tile, pass);
             if (computes) softmax.gather(values);
             __syncthreads();
-            fetch_page<DIM>(values, tile, pass, true);
+            fetch_page<DIM, true>(values, tile, pass);
         }
 
         UNROLL for (int upper = 0; upper < 2; upper++) {
@@ -241,8 +281,10 @@ DEV Tile tile_of(const Op& op, const Step* step, Run run, int sharing, int index
     for (int row = first_row; run.is_tree && row < last_row; row++)
         last_position = max(last_position, step->rows[row].position);
     int first_tree_page = run.is_tree ? step->rows[run.first_row].slot / PAGE_TOKENS : 1 << 30;
+    int first_position = step->rows[run.is_tree ? run.first_row : first_row].position;
+    int first_seen_page = WINDOWED ? max(first_position + 1 - op.window_tokens, 0) / PAGE_TOKENS : 0;
     return {step, step->pages + step->rows[first_row].first_page, first, end, sharing, first_row, last_row,
-            last_position, first_tree_page, (int)blockIdx.y, op.head_dim, op.kv_offset};
+            last_position, first_seen_page, first_tree_page, (int)blockIdx.y, op.head_dim, op.kv_offset};
 }
 
 // The grid is [any number, KV heads]. Tiles, or their splits, are dealt out to the blocks along x.
@@ -276,6 +318,14 @@ KERNEL(256) merge_splits(Op op, const Step* step) {
         merged.take(partial[dim], partial[dim + 1]);
         value = merged.mix(value, partial[column % dim]);
     }
-    value = row_of(step, op.out, op.out_width, row)[column] = value * (1 / merged.total_odds);
+    value = row_of(step, op.out, op.out_width, row)[column] = rotated<VALUE_BITS>(value * (1 / merged.total_odds));
     store_quantised(op, step, row, column, value);
+}
+
+// What is left of merge_splits when the context was not split.
+KERNEL(256) undo_rotation(Op op, const Step* step) {
+    int row = blockIdx.x, column = column_id();
+    if (row >= step->row_count || column >= op.out_width) return;
+    float& value = row_of(step, op.out, op.out_width, row)[column];
+    store_quantised(op, step, row, column, value = rotated<VALUE_BITS>(value));
 }

@@ -25,6 +25,13 @@ DEV u16 f2h(float value) {
     return half;
 }
 
+// (x - zero) * scale, for each of two f16.
+DEV u32 scaled_pair(u32 x, u32 zero, u32 scale) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(zero));
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(scale));
+    return x;
+}
+
 DEV void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // Four 8 x 8 matrices of f16. Lane 8 m + j gives the address of row j of matrix m, which lands in register m.

@@ -19,7 +19,8 @@ struct Op {
     int accumulate, type;
     int terms;  // Of quantised activations: 1, or 2 with their residue.
     int x_width, out_width;
-    int kv_heads, head_dim, unused;
+    int kv_heads, head_dim;
+    int key_bits, value_bits, window_tokens;
     float scalar;
     i64 kv_offset;
     i64 recurrent_offset;

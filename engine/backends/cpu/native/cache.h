@@ -1,0 +1,188 @@
+// How keys and values lie in a page, for each cache type, and the store that puts them there.
+//   Shapes:  each KV head has a sheet of values [token][dimension], then one of keys [dimension][token]. An f16 sheet
+//            is just that. A quantised one has codes in the same order, then an f16 scale for each 32 dimensions of a
+//            token, also in that order. No scratch.
+//   Work:    an item of the store is a KV head. A sheet is decoded whole, to f16, by the attention item that reads it.
+//   Limit:   the store is small. Decoding is arithmetic: some six instructions for each vector.
+//   Checked: against oracle/cache.py, which explains the types. Codes and scales match bit for bit.
+#pragma once
+
+#include "vector.h"
+
+enum { F16_BITS = 16, BLOCK_VECTORS = BLOCK_VALUES / LANES, RUN_CODES = 128 };
+
+#define TQ3_LEVELS ((Levels){-114, -71, -40, -13, 13, 40, 71, 114})
+#define INVERSE_ROOT_32 0.17677669529663687
+
+typedef struct {
+    uint8_t *bytes;
+    int bits, dim;
+    bool of_keys;
+} Sheet;
+
+INLINE int code_bytes(int bits, int dim) { return PAGE_TOKENS * dim * bits / 8; }
+INLINE int sheet_bytes(int bits, int dim) {
+    return code_bytes(bits, dim) + (bits == F16_BITS ? 0 : 2 * PAGE_TOKENS * dim / BLOCK_VALUES);
+}
+
+INLINE Sheet sheet_of(const Op *op, const Step *step, const Row *row, int page, int kv_head, bool of_keys) {
+    int dim = op->head_dim, value_bytes = sheet_bytes(op->value_bits, dim);
+    uint8_t *values = step->pages[row->first_page + page] + op->kv_offset +
+                      kv_head * (value_bytes + sheet_bytes(op->key_bits, dim));
+    return (Sheet){of_keys ? values + value_bytes : values, of_keys ? op->key_bits : op->value_bits, dim, of_keys};
+}
+
+INLINE int index_of(Sheet sheet, int token, int at) {
+    return sheet.of_keys ? at * PAGE_TOKENS + token : token * sheet.dim + at;
+}
+
+// For the value at `index`. A key's neighbours have the next scales, and a value's share this one.
+INLINE uint16_t *scale_of(Sheet sheet, unsigned index) {
+    uint16_t *scales = (uint16_t *)(sheet.bytes + code_bytes(sheet.bits, sheet.dim));
+    if (!sheet.of_keys) return scales + index / BLOCK_VALUES;
+    return scales + index / (BLOCK_VALUES * PAGE_TOKENS) * PAGE_TOKENS + index % PAGE_TOKENS;
+}
+
+// Where `width` bits of a code lie. Neighbouring codes are in neighbouring bytes, so that each can go to a lane: a run
+// of 128 codes is laid over its bytes in layers. Three bits are split, as two in the first 32 bytes and one after.
+typedef struct {
+    uint8_t *byte;
+    int shift, mask;
+} Field;
+
+INLINE Field field_of(Sheet sheet, unsigned run, unsigned at, bool third_bit) {
+    unsigned width = third_bit ? 1 : sheet.bits == 3 ? 2 : sheet.bits, layer_codes = RUN_CODES * width / 8;
+    uint8_t *first = sheet.bytes + run * (RUN_CODES / 8 * sheet.bits) + (third_bit ? RUN_CODES / 4 : 0);
+    return (Field){first + (at & (layer_codes - 1)), at * 8 / RUN_CODES & -width, (1 << width) - 1};
+}
+
+INLINE Words read_field(Field field) { return load_bytes(field.byte) >> field.shift & field.mask; }
+INLINE void write_field(Field field, int code) {
+    *field.byte = (*field.byte & ~(field.mask << field.shift)) | (code & field.mask) << field.shift;
+}
+
+INLINE Floats level_of(Words codes, int bits) {
+    return TO(Floats, bits == 3 ? (Ints)(look_up(TQ3_LEVELS, codes) << 24) >> 24 : (Ints)codes - (1 << (bits - 1)));
+}
+
+// LANES values, from a multiple of LANES.
+INLINE Halves decode_lanes(Sheet sheet, unsigned run, unsigned at) {
+    Words codes = read_field(field_of(sheet, run, at, false));
+    if (sheet.bits == 3) codes |= read_field(field_of(sheet, run, at, true)) << 2;
+    const uint16_t *scale = scale_of(sheet, run * RUN_CODES + at);
+    return narrow(level_of(codes, sheet.bits) * widen(sheet.of_keys ? load_halves(scale) : (Halves){0} + *scale));
+}
+
+INLINE void decode_runs(Sheet sheet, int bits, bool of_keys, uint16_t *restrict target) {
+    sheet.bits = bits, sheet.of_keys = of_keys;  // Now they are known when compiling.
+    for (int run = 0; run < PAGE_TOKENS * sheet.dim / RUN_CODES; run++)
+        UNROLL for (int at = 0; at < RUN_CODES; at += LANES) {
+            Halves values = decode_lanes(sheet, run, at);
+            memcpy(target + run * RUN_CODES + at, &values, sizeof values);
+        }
+}
+
+// The sheet as f16: where it lies, or decoded into `spare`.
+static const uint16_t *sheet_as_f16(Sheet sheet, uint16_t *spare) {
+#define DECODE(bits) \
+    case bits: sheet.of_keys ? decode_runs(sheet, bits, true, spare) : decode_runs(sheet, bits, false, spare); break;
+    switch (sheet.bits) { DECODE(8) DECODE(4) DECODE(3) }
+    return sheet.bits == F16_BITS ? (const uint16_t *)sheet.bytes : spare;
+}
+
+INLINE uint16_t one_as_f16(Sheet sheet, int index) {
+    if (sheet.bits == F16_BITS) return ((const uint16_t *)sheet.bytes)[index];
+    return decode_lanes(sheet, index / RUN_CODES, index % RUN_CODES / LANES * LANES)[index % LANES];
+}
+
+// The orthonormal Hadamard transform of each 32 values, in place. It is its own inverse.
+static void rotate_blocks(float *values, int count) {
+    for (float *block = values; block < values + count; block += BLOCK_VALUES) {
+        Floats x[BLOCK_VECTORS];
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+            x[v] = load(block + v * LANES);
+            UNROLL for (int bit = 0; bit < LANE_BITS; bit++)
+                x[v] = exchange(x[v], 1 << bit) + (Floats)((Words)x[v] ^ lane_numbers() >> bit << 31);
+        }
+        for (int distance = 1; distance < BLOCK_VECTORS; distance *= 2)
+            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+                if (v & distance) continue;
+                Floats a = x[v], b = x[v + distance];
+                x[v] = a + b, x[v + distance] = a - b;
+            }
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) store(block + v * LANES, x[v] * (float)INVERSE_ROOT_32);
+    }
+}
+
+INLINE Floats within(Floats x, float limit) { return smaller(larger(x, splat(-limit)), splat(limit)); }
+
+// Squares are added in pairs, then in pairs of pairs, whatever the width of a vector.
+INLINE float length_of(const Floats x[BLOCK_VECTORS]) {
+    float sums[BLOCK_VECTORS];
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) sums[v] = sum_of_lanes(x[v] * x[v]);
+    for (int count = BLOCK_VECTORS / 2; count; count /= 2)
+        for (int at = 0; at < count; at++) sums[at] = sums[2 * at] + sums[2 * at + 1];
+    return sqrtf(sums[0]);
+}
+
+// Each of these two fills in a block's codes, and returns its scale.
+INLINE float encode_by_extreme(const Floats x[BLOCK_VECTORS], int bits, Ints codes[BLOCK_VECTORS]) {
+    Floats tops = x[0], bottoms = x[0];
+    UNROLL for (int v = 1; v < BLOCK_VECTORS; v++) tops = larger(x[v], tops), bottoms = smaller(x[v], bottoms);
+    float top = largest_lane(tops), depth = largest_lane(-bottoms), extreme = top >= depth ? top : -depth;
+    float scale = bits == 8 ? fabsf(extreme) / 127 : extreme / -8, inverse = fabsf(scale) > 1e-30f ? 1 / scale : 0;
+    float zero = 1 << (bits - 1);
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+        codes[v] = TO(Ints, smaller(nearest(x[v] * inverse) + zero, splat(2 * zero - 1)));
+    return scale;
+}
+
+INLINE float encode_by_length(const Floats x[BLOCK_VECTORS], Ints codes[BLOCK_VECTORS]) {
+    float length = length_of(x), unit = length * (float)(INVERSE_ROOT_32 / 53);
+    Floats levels[BLOCK_VECTORS];
+    for (int v = 0; v < BLOCK_VECTORS; v++) {
+        codes[v] = (Ints){0};
+        UNROLL for (int code = 0; code < 7; code++)  // A comparison that holds is -1.
+            codes[v] -= x[v] > unit * (((int8_t)TQ3_LEVELS[code] + (int8_t)TQ3_LEVELS[code + 1]) / 2.f);
+        levels[v] = level_of((Words)codes[v], 3);
+    }
+    return length / length_of(levels);
+}
+
+static void store_block(Sheet sheet, int token, int first, const float *source) {
+    Floats x[BLOCK_VECTORS];
+    Ints codes[BLOCK_VECTORS];
+    float block[BLOCK_VALUES];
+    rotate_blocks(memcpy(block, source, sizeof block), BLOCK_VALUES);
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) x[v] = within(load(block + v * LANES), 8192);
+    float scale = sheet.bits == 3 ? encode_by_length(x, codes) : encode_by_extreme(x, sheet.bits, codes);
+    *scale_of(sheet, index_of(sheet, token, first)) = narrow(splat(scale))[0];
+    for (int at = 0; at < BLOCK_VALUES; at++) {
+        unsigned index = index_of(sheet, token, first + at), code = codes[at / LANES][at % LANES];
+        write_field(field_of(sheet, index / RUN_CODES, index % RUN_CODES, false), code);
+        if (sheet.bits == 3) write_field(field_of(sheet, index / RUN_CODES, index % RUN_CODES, true), code >> 2);
+    }
+}
+
+INLINE void store_head(Sheet sheet, int token, const float *source) {
+    if (sheet.bits != F16_BITS) {
+        for (int at = 0; at < sheet.dim; at += BLOCK_VALUES) store_block(sheet, token, at, source + at);
+        return;
+    }
+    for (int at = 0; at < sheet.dim; at += LANES) {
+        Halves halves = narrow(within(load_some(source + at, sheet.dim - at, 0), 65504));
+        for (int lane = 0; lane < least(LANES, sheet.dim - at); lane++)
+            ((uint16_t *)sheet.bytes)[index_of(sheet, token, at + lane)] = halves[lane];
+    }
+}
+
+static int store_kv_items(const Op *op, const Step *step) { return step->row_count ? op->kv_heads : 0; }
+
+static void store_kv(const Op *op, const Step *step, int kv_head) {
+    for (int index = 0; index < step->row_count; index++) {
+        const Row *row = &step->rows[index];
+        UNROLL for (int of_keys = 0; of_keys < 2; of_keys++)
+            store_head(sheet_of(op, step, row, row->slot / PAGE_TOKENS, kv_head, of_keys), row->slot % PAGE_TOKENS,
+                       row_of(step, of_keys ? op->x : op->other, op->x_width, index) + kv_head * op->head_dim);
+    }
+}

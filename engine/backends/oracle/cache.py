@@ -1,0 +1,84 @@
+"""The KV cache types in plain NumPy: the twin of cache.h and cache.cuh.
+
+A quantised type first rotates each block of 32 values, which spreads an outlier over all of them. Queries get the same
+rotation, which keeps their products with the keys, and attention's output gets it to undo that of the values.
+A code can turn on a value's last bit, so this is in float32, with every operation in the kernels' order.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.programs.caching import CACHE_BLOCK_VALUES, CacheType
+
+Array = NDArray[Any]
+
+F16_MAX = 65504
+MOST_ROTATED = 8192  # So that no decoded value can pass the largest f16.
+TQ3_UNIT = 53  # The levels that suit a normal distribution best, for a deviation of this, are all but whole numbers.
+LEVELS = {
+    CacheType.q8_0: np.arange(-128, 128, dtype=np.float32),
+    CacheType.q4_0: np.arange(-8, 8, dtype=np.float32),
+    CacheType.tq3_0: np.array([-114, -71, -40, -13, 13, 40, 71, 114], np.float32),
+}
+
+
+def rotated(x: Array, cache_type: CacheType) -> Array:
+    """The orthonormal Hadamard transform of each block, which is its own inverse."""
+    if not cache_type.is_quantised:
+        return x
+    y = x
+    for distance in (1, 2, 4, 8, 16):
+        a, b = np.moveaxis(y.reshape(-1, 2, distance), 1, 0)
+        y = np.stack([a + b, a - b], axis=1)
+    y *= CACHE_BLOCK_VALUES**-0.5
+    return y.reshape(x.shape)
+
+
+def encode(x: Array, cache_type: CacheType) -> NDArray[np.uint8]:
+    """From float32 [rows, values] to [rows, bytes]."""
+    if not cache_type.is_quantised:
+        return x.clip(-F16_MAX, F16_MAX).astype(np.float16).view(np.uint8)
+    blocks = rotated(x, cache_type).clip(-MOST_ROTATED, MOST_ROTATED).reshape(-1, CACHE_BLOCK_VALUES)
+    scales, codes = _by_length(blocks) if cache_type is CacheType.tq3_0 else _by_extreme(blocks, cache_type)
+    bits = np.unpackbits(codes.astype(np.uint8)[..., None], axis=-1, count=cache_type.value, bitorder="little")
+    packed = np.packbits(bits.reshape(len(blocks), -1), axis=-1, bitorder="little")
+    return np.hstack([scales.astype(np.float16).view(np.uint8), packed]).reshape(len(x), -1)
+
+
+def decode(stored: NDArray[np.uint8], cache_type: CacheType) -> NDArray[np.float16]:
+    """From [rows, bytes] to [rows, values], which are still rotated."""
+    if not cache_type.is_quantised:
+        return stored.view(np.float16)
+    blocks = stored.reshape(-1, cache_type.head_bytes(CACHE_BLOCK_VALUES))
+    bits = np.unpackbits(blocks[:, 2:], axis=-1, bitorder="little").reshape(len(blocks), CACHE_BLOCK_VALUES, -1)
+    levels = LEVELS[cache_type][np.packbits(bits, axis=-1, bitorder="little")[..., 0]]
+    values: Array = blocks[:, :2].view(np.float16) * levels
+    return values.astype(np.float16).reshape(len(stored), -1)
+
+
+def _by_extreme(blocks: Array, cache_type: CacheType) -> tuple[Array, Array]:
+    """GGUF's rules: the value furthest from zero becomes 127 or -127 in 8 bits, and -8 in 4."""
+    top, bottom = blocks.max(axis=1, keepdims=True), blocks.min(axis=1, keepdims=True)
+    extreme = np.where(top >= -bottom, top, bottom)
+    scales = np.abs(extreme) / 127 if cache_type is CacheType.q8_0 else extreme / -8
+    inverse = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-30)
+    zero = 2 ** (cache_type.value - 1)
+    return scales, np.minimum(np.rint(blocks * inverse) + zero, 2 * zero - 1)
+
+
+def _by_length(blocks: Array) -> tuple[Array, Array]:
+    """Each value takes the nearest level for the block's deviation. Then the scale restores the block's length."""
+    levels, length = LEVELS[CacheType.tq3_0], _length(blocks)
+    unit = length * np.float32(CACHE_BLOCK_VALUES**-0.5 / TQ3_UNIT)
+    codes = (blocks[..., None] > unit[..., None] * ((levels[:-1] + levels[1:]) / 2)).sum(axis=-1)
+    return length / _length(levels[codes]), codes
+
+
+def _length(blocks: Array) -> Array:
+    sums = blocks * blocks
+    while sums.shape[1] > 1:
+        sums = sums[:, 0::2] + sums[:, 1::2]
+    length: Array = np.sqrt(sums)
+    return length
