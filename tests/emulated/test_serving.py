@@ -1,5 +1,9 @@
 """Real servers, over HTTP, on an emulated card."""
 
+from itertools import takewhile
+
+import pytest
+
 from tests import emulator
 from tests.emulated import require_passing
 from tests.support.devices import require_emulator
@@ -8,6 +12,8 @@ from tests.support.server import plan, serve
 
 # Each of these needs thousands of tokens, and so minutes here. The test of preemption below stands in for the first.
 TOO_LONG = ("b02_neighbours", "b09_a_huge_limit", "heartbeats_are_empty", "a_client_that_stops_reading")
+QUESTIONS = ("What is the capital of France?", "List the months of the year.")
+NEAR_TIE = 0.2  # In nats.
 ALL_ON_THE_CARD = {"PARKADE_DEVICE": "cuda", "PARKADE_N_GPU_LAYERS": "all"}  # Or a tight budget would move layers off.
 
 
@@ -34,14 +40,23 @@ def test_preemption_leaves_the_answer_as_it_was(tmp_path):
 
 
 def test_a_real_model_gives_the_cpus_greedy_tokens(smollm_135m):
-    def answer(device):
+    """The backends round differently, so they may part where the CPU itself finds a near tie, and only there."""
+
+    def answers(device):
         with serve(smollm_135m, "--device", device, env=emulator.environment()) as server:
             assert server.status()["memory"][0]["device"] == device
-            reply = server.chat("What is the capital of France?", temperature=0, max_tokens=24, logprobs=True)
-        [choice] = reply.json()["choices"]
-        return choice["message"]["content"], [token["bytes"] for token in choice["logprobs"]["content"]]
+            fields = {"temperature": 0, "max_tokens": 16, "logprobs": True, "top_logprobs": 2}
+            return [
+                server.chat(question, **fields).json()["choices"][0]["logprobs"]["content"] for question in QUESTIONS
+            ]
 
     require_emulator()
-    text, tokens = answer("cuda:0")
-    assert "Paris" in text and (text, tokens) == answer("cpu")
-    print(f"{len(tokens)} tokens: {text}")
+    agreed = []
+    for on_card, on_cpu in zip(answers("cuda:0"), answers("cpu"), strict=True):
+        clear = list(takewhile(lambda step: step["logprob"] - step["top_logprobs"][1]["logprob"] > NEAR_TIE, on_cpu))
+        assert [step["token"] for step in on_card[: len(clear)]] == [step["token"] for step in clear]
+        for ours, theirs in zip(on_card, on_cpu[: len(clear) + 1], strict=False):
+            assert ours["logprob"] == pytest.approx(theirs["logprob"], abs=NEAR_TIE)
+        agreed.append("".join(step["token"] for step in clear))
+        print(f"{len(clear)} of {len(on_cpu)} tokens are clear of a tie, and equal: {agreed[-1]!r}")
+    assert "Paris." in agreed[0] and len(clear) == 16

@@ -4,6 +4,7 @@ import pytest
 from engine.programs.batch import Adjustment, Draw
 from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Rows
+from tests.support.devices import REAL_GPU, is_cuda
 from tests.support.workbench import Weights, beside_oracle, chain, run_on
 
 
@@ -57,7 +58,7 @@ def test_picks_are_the_oracles(device, size, settings):
     ids=str,
 )
 def test_draws_follow_the_distribution(device, settings, odds):
-    draws = 4000
+    draws = 500 if is_cuda(device) and not REAL_GPU else 4000  # Each is a thousand threads to the emulator.
     picks = run_on(device, *sampling(np.log([1, 8, 2, 4, 1]), draws, **settings))
     shares = np.array(odds) / sum(odds)
     spread = np.sqrt(draws * shares * (1 - shares))
