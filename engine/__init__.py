@@ -1,13 +1,18 @@
 """Parkade's engine: from a model file to a stream of text, inside a memory budget. It knows nothing of HTTP."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from engine.errors import BadRequest, ModelFileError, NoRoom, StartupError, Trouble, Unserved
 from engine.planning import Phase, Plan, plan
-from engine.reply import Reply
 from engine.request import Delta, Event, Finish, Logprob, Report, Request, Sampling, Timings
-from engine.service import Engine
 from engine.settings import EngineSettings, MemoryLimit
 from engine.status import Status
 from engine.units import format_bytes
+
+if TYPE_CHECKING:
+    from engine.reply import Reply
+    from engine.service import Engine
 
 __all__ = [
     "BadRequest",
@@ -34,3 +39,10 @@ __all__ = [
     "format_bytes",
     "plan",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """These two bring in the event loop, tokenizers and templates, which planning should not wait for."""
+    if name in ("Engine", "Reply"):
+        return getattr(import_module("engine.service"), name)
+    raise AttributeError(f"module 'engine' has no attribute {name!r}")

@@ -18,8 +18,9 @@ class Assembly:
         settings: EngineSettings,
         log: Log,
         clock_s: Callable[[], float],
+        pin: str = "",
     ) -> None:
         self.model, self.division, self.pools = division.model, division, pools
-        self.arrival = Arrival(pools, settings, self.model.context_tokens)
+        self.arrival = Arrival(pools, settings, self.model.context_tokens, pin)
         self.trace = Trace(pools[MAIN].ledger, log, clock_s)
         self.scheduler = Scheduler(pools, self.arrival, settings, self.trace)

@@ -1,8 +1,9 @@
 """Which weights stay on the host when a card runs the model. It is settled at start-up, and no request changes it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from engine.backends.choice import footprint_of
 from engine.memory.budget import Budget
@@ -42,6 +43,14 @@ class Placement:
             moved.append(f"{self.layers} of {model.layer_count} layers")
         return f"{' and '.join(moved)} on the cpu, the rest on {main_device}" if moved else f"all on {main_device}"
 
+    def pin(self, model: Model, settings: EngineSettings) -> str:
+        """The flags that would ask for it, where that is not what the user has done or would get anyway."""
+        if settings.placement_flags:
+            return ""
+        flags = {"--n-cpu-moe": self.expert_layers} if self.expert_layers else {}
+        flags |= {"--n-gpu-layers": model.layer_count - self.layers} if self.layers else {}
+        return " ".join(f"{flag} {count}" for flag, count in flags.items())
+
 
 def pools_for(division: Division, budgets: Sequence[Budget]) -> list[MemoryPool]:
     """`budgets` are the main device's, and then the host's if that is another."""
@@ -67,23 +76,29 @@ def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget]) -> 
         expert_layers = expert_depth if settings.cpu_moe else min(settings.n_cpu_moe or 0, expert_depth)
         return Placement(embedding, expert_layers, max(depth - on_card, 0))
 
-    def fits(site: int, tokens: int, chunk_tokens: int) -> Callable[[Placement], bool]:
-        def check(placement: Placement) -> bool:
-            pools = pools_for(Division(model, placement.on_host), budgets)[site:]
-            return not pools or not pools[0].shortfall(1, ceil_div(tokens, PAGE_TOKENS), Shape.holding(chunk_tokens, 1))
+    @cache
+    def pools_of(placement: Placement) -> list[MemoryPool]:
+        return pools_for(Division(model, placement.on_host), budgets)
 
-        return check
+    def first_that_fits(placements: Sequence[Placement], site: int, tokens: int, chunk_tokens: int) -> int:
+        """Each leaves more room at `site` than the one before. Returns their count if none leaves enough."""
+
+        def fits(placement: Placement) -> bool:
+            need = 1, ceil_div(tokens, PAGE_TOKENS), Shape.holding(chunk_tokens, 1)
+            return not any(pool.shortfall(*need) for pool in pools_of(placement)[site : site + 1])
+
+        return 0 if fits(placements[0]) else bisect_left(placements, True, key=fits)
 
     ladder = [Placement(embedding, expert_layers) for expert_layers in range(expert_depth + 1)]
     ladder += [Placement(embedding, expert_depth, layers) for layers in range(1, depth + 1)]
     max_ctx = settings.max_ctx if isinstance(settings.max_ctx, int) else model.context_tokens
     aim = min(AIMED_TOKENS + ASSURED_OUTPUT_TOKENS, max_ctx), min(AIMED_CHUNK_TOKENS, settings.ubatch_size)
     least = 1, min(LEAST_CHUNK_TOKENS, settings.ubatch_size)
-    roomy, bare = (bisect_left(ladder, True, hi=len(ladder) - 1, key=fits(MAIN, *need)) for need in (aim, least))
+    roomy, bare = (min(first_that_fits(ladder, MAIN, *need), len(ladder) - 1) for need in (aim, least))
 
     # A host that is short too takes what it can, and the card makes do with less room.
     rungs = ladder[min(bare, roomy) : roomy + 1][::-1]
     for need in (aim, least):
-        if (index := bisect_left(rungs, True, key=fits(HOST, *need))) < len(rungs):
+        if (index := first_that_fits(rungs, HOST, *need)) < len(rungs):
             return rungs[index]
     return rungs[-1]

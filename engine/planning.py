@@ -61,7 +61,7 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
     placement = place(model, settings, budgets)
     division = Division(model, placement.on_host)
     pools = pools_for(division, budgets)
-    parts = Assembly(division, pools, settings, lambda event, /, **fields: None, clock_s=lambda: 0.0)
+    parts = Assembly(division, pools, settings, lambda event, /, **fields: None, lambda: 0.0, placement.pin(model, settings))
     arrival = parts.arrival
     max_tokens = max_tokens or ASSURED_OUTPUT_TOKENS
     room_tokens = arrival.max_ctx - min(max_tokens, ASSURED_OUTPUT_TOKENS)
@@ -75,7 +75,7 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
         output_tokens = arrival.assured_tokens(prompt_tokens, max_tokens)
         shapes = arrival.least_steps
     else:
-        shapes, chunk_tokens = _rehearse_prefill(parts, prompt_tokens)
+        shapes, chunk_tokens = _rehearse_prefill(parts, prompt_tokens, settings.ubatch_size)
     spans = {State.PREFILL: (prompt_tokens, shapes)}
     if output_tokens > 1:  # Decoding peaks at its last step. The first token comes from prefill.
         spans[State.DECODING] = (prompt_tokens + output_tokens - 1, shapes if refusal else {Shape(1, 1)})
@@ -118,7 +118,7 @@ class _Nobody:
     def ended(self, job: Job) -> None: ...
 
 
-def _rehearse_prefill(parts: Assembly, prompt_tokens: int) -> tuple[set[Shape], int]:
+def _rehearse_prefill(parts: Assembly, prompt_tokens: int, ubatch_size: int) -> tuple[set[Shape], int]:
     """The shapes of its steps, and the largest chunk."""
     machine, prompt = Machine("plan", 0.0), range(prompt_tokens)
     job = Job(owner=_Nobody(), machine=machine, prompt=prompt, max_tokens=1, sampling=Sampling(), seed=0)
@@ -131,4 +131,5 @@ def _rehearse_prefill(parts: Assembly, prompt_tokens: int) -> tuple[set[Shape], 
         chunks.append(step.rows[job])
         parts.scheduler.held()
         parts.scheduler.land([Pick(0) for _ in step.sampled])
+        job.stored += max(job.unread - ubatch_size - 1, 0) // chunks[-1] * chunks[-1]  # These steps would be alike.
     return shapes, max(chunks)

@@ -48,7 +48,8 @@ def prepare(settings: EngineSettings, choice: Choice, on_failure: ExitStack) -> 
     ]
     placement = place(model, settings, budgets)
     division = Division(model, placement.on_host)
-    parts = Assembly(division, pools_for(division, budgets), settings, log.info, time.monotonic)
+    pools = pools_for(division, budgets)
+    parts = Assembly(division, pools, settings, log.info, time.monotonic, placement.pin(model, settings))
     if len(parts.pools) > HOST:  # Looking up a few embeddings is not worth waking threads for.
         threads = settings.threads if placement.layers or placement.expert_layers else 1
         devices.append(on_failure.enter_context(closing(CpuDevice(threads))))

@@ -3,13 +3,15 @@
 Both lay their scratch out alike, so a value that crosses is copied to the same offset, where nothing else is live.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from engine.models.model import Model
 from engine.models.parts import WeightGroup
+from engine.programs.caching import Caching
 from engine.programs.operands import PagedKV, Recurrent, Rows, Weight
 from engine.programs.ops import Dispatch, Op, scratch_of
 from engine.programs.program import Program, Shape
@@ -27,11 +29,27 @@ class Portion:
     recurrent_bytes: int = 0
     op_count: int = 0
 
+    def page_bytes_with(self, caching: Caching) -> int | None:
+        """What a page would cost with other types, or None if the heads cannot take them."""
+        layers = [state for state in self.states if isinstance(state, PagedKV)]
+        if not all(caching.takes(kv.head_dim) for kv in layers):
+            return None
+        return sum(replace(kv, caching=caching).nbytes for kv in layers)
+
 
 class Segment(NamedTuple):
     site: int
     program: Program
     imports: Sequence[Rows]  # To be copied from the other site first.
+
+
+class _Cut(NamedTuple):
+    """What a segment is at every shape."""
+
+    site: int
+    ops: Sequence[Op]
+    imports: Sequence[Rows]
+    scratch: Collection[Rows]
 
 
 class Division:
@@ -47,11 +65,12 @@ class Division:
             portion.op_count = self._sites.count(site)
         moved = self._divide_state(PagedKV, "page_bytes") | self._divide_state(Recurrent, "recurrent_bytes")
         self._ops = [_with_state(op, moved) for op in model.ops]
+        self._cuts = cache(self._cut)
         self._segments: dict[Shape, list[Segment]] = {}
 
     def segments(self, shape: Shape) -> list[Segment]:
         if shape not in self._segments:
-            self._segments[shape] = list(self._cut(self.model.program(shape)))
+            self._segments[shape] = list(self._divide(self.model.program(shape)))
         return self._segments[shape]
 
     def _divide_state(self, kind: type[State], size: str) -> dict[State, State]:
@@ -73,26 +92,30 @@ class Division:
             setattr(portion, size, nbytes)
         return moved
 
-    def _cut(self, whole: Program) -> Iterator[Segment]:
-        placed = list(zip(self._sites, self._ops[: len(whole.ops)], strict=False))
-        scratch_bytes = [0, 0]
-        for site, rows in {(site, rows) for site, op in placed for rows in scratch_of(op)}:
-            scratch_bytes[site] = max(scratch_bytes[site], whole.offsets[rows] + whole.shape.nbytes(rows))
+    def _divide(self, whole: Program) -> Iterator[Segment]:
+        cuts, scratch_bytes = self._cuts(len(whole.ops)), [0, 0]
+        for cut in cuts:
+            ends = (whole.offsets[rows] + whole.shape.nbytes(rows) for rows in cut.scratch)
+            scratch_bytes[cut.site] = max(scratch_bytes[cut.site], *ends)
+        for index, cut in enumerate(cuts):  # The two sites take turns.
+            program = Program(whole.shape, cut.ops, whole.offsets, scratch_bytes[cut.site], resumes=index >= 2)
+            yield Segment(cut.site, program, cut.imports)
 
+    def _cut(self, op_count: int) -> list[_Cut]:
+        cuts = []
         current_at: dict[Rows, set[int]] = {}
-        begun: set[int] = set()
-        for site, run in groupby(placed, key=lambda pair: pair[0]):
-            ops, imports = [op for _, op in run], []
+        for site, run in groupby(range(op_count), key=self._sites.__getitem__):
+            ops, imports, scratch = [self._ops[index] for index in run], [], set()
             for op in ops:
                 for rows in scratch_of(op):
+                    scratch.add(rows)
                     if site not in current_at.setdefault(rows, {site}):
                         imports.append(rows)
                         current_at[rows].add(site)
                 if isinstance(op.out, Rows):
                     current_at[op.out] = {site}
-            program = Program(whole.shape, ops, whole.offsets, scratch_bytes[site], resumes=site in begun)
-            yield Segment(site, program, imports)
-            begun.add(site)
+            cuts.append(_Cut(site, ops, imports, scratch))
+        return cuts
 
 
 def _sites_of(ops: Sequence[Op], site_of_group: Sequence[int]) -> Iterator[int]:

@@ -6,8 +6,7 @@ from engine.models.architectures import ARCHITECTURES
 from engine.models.parts import Parts
 from engine.programs.builder import Builder
 from engine.programs.caching import EXACT, Caching
-from engine.programs.operands import PAGE_TOKENS
-from engine.programs.program import Program, Shape, lay_out
+from engine.programs.program import Listing, Program, Shape
 from engine.settings import EngineSettings
 
 
@@ -28,7 +27,7 @@ class Model:
 
         self.file = file
         self.weight_groups = parts.groups
-        self.caching, self.paged_kvs = caching, parts.paged_kvs
+        self.caching = caching
         self.page_bytes = parts.page_bytes
         self.recurrent_bytes = parts.recurrent_bytes
         self.context_tokens = parts.size("context_length")
@@ -38,21 +37,16 @@ class Model:
 
         step = Builder()
         hidden = decoder.hidden(step)
-        self._reading_ops = tuple(step.ops)
+        self._reading = Listing(tuple(step.ops))
         self.logits = decoder.logits(step, step.select_outputs(hidden))
         self.picks = step.sample(self.logits)
         self.ops = tuple(step.ops)
+        self._sampling = Listing(self.ops)
         self._programs: dict[Shape, Program] = {}
-
-    def page_bytes_with(self, caching: Caching) -> int | None:
-        """What a page would cost with other types, or None if this model's heads cannot take them."""
-        if not all(caching.takes(kv.head_dim) for kv in self.paged_kvs):
-            return None
-        return PAGE_TOKENS * sum(caching.token_bytes(kv.heads, kv.head_dim) for kv in self.paged_kvs)
 
     def program(self, shape: Shape) -> Program:
         if shape not in self._programs:
-            self._programs[shape] = lay_out(self.ops if shape.outputs else self._reading_ops, shape)
+            self._programs[shape] = (self._sampling if shape.outputs else self._reading).lay_out(shape)
         return self._programs[shape]
 
 

@@ -52,7 +52,6 @@ class Parts:
         self.architecture = architecture
         self.caching = caching
         self.groups: list[WeightGroup] = []
-        self.paged_kvs: list[PagedKV] = []
         self.page_bytes = 0
         self.recurrent_bytes = 0
         self._unclaimed = dict(file.tensors)
@@ -132,7 +131,6 @@ class Parts:
                 f"and these are {head_dim}; leave --cache-type-k and --cache-type-v at f16"
             )
         kv = PagedKV(heads, head_dim, self.page_bytes, self.caching)
-        self.paged_kvs.append(kv)
         self.page_bytes += kv.nbytes
         return kv
 

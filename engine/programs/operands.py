@@ -5,6 +5,7 @@ The sizes here are the same on every backend, so a price needs no device. The or
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -140,7 +141,7 @@ class Rows:
     format: Format = Format.F32
     terms: int = 1  # With 2, BLOCKS are followed by what their rounding lost, quantised in turn.
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         if self.format is Format.BLOCKS:
             return self.terms * self.width // BLOCK_VALUES * ACTIVATION_BLOCK.itemsize

@@ -1,5 +1,6 @@
 """A model's operations at one shape, with their scratch laid out by lifetime."""
 
+from bisect import insort
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -43,24 +44,31 @@ class Program:
     resumes: bool = False  # A later segment of a step, on a device that has been given the batch already.
 
 
-def lay_out(ops: Sequence[Op], shape: Shape) -> Program:
-    """Give each piece of scratch the lowest offset that is free from its first use to its last.
+class Listing:
+    """Operations, and the first and last of them that each piece of scratch must last for. No shape changes that."""
 
-    Nothing is placed after the last operation, so that one's operands can be read once the step has run.
-    """
-    last_use = {scratch: _fusion_end(ops, index) for index, op in enumerate(ops) for scratch in scratch_of(op)}
-    offsets: dict[Rows, int] = {}
-    live: dict[Rows, tuple[int, int]] = {}
-    scratch_bytes = 0
-    for index, op in enumerate(ops):
-        for scratch in scratch_of(op):
-            if scratch not in offsets:
-                nbytes = shape.nbytes(scratch)
-                start = offsets[scratch] = _first_gap(sorted(live.values()), nbytes)
-                live[scratch] = (start, start + nbytes)
-                scratch_bytes = max(scratch_bytes, start + nbytes)
-        live = {scratch: span for scratch, span in live.items() if last_use[scratch] > index}
-    return Program(shape, ops, offsets, scratch_bytes)
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.ops = ops
+        self._lifetimes: dict[Rows, list[int]] = {}  # In order of first use.
+        for index, op in enumerate(ops):
+            end = _fusion_end(ops, index)
+            for scratch in scratch_of(op):
+                self._lifetimes.setdefault(scratch, [index, end])[1] = end
+
+    def lay_out(self, shape: Shape) -> Program:
+        """Give each piece of scratch the lowest offset that is free for its lifetime.
+
+        Nothing is placed after the last operation, so that one's operands can be read once the step has run.
+        """
+        offsets: dict[Rows, int] = {}
+        live: list[tuple[int, int, int]] = []  # Start, end and last use, in order of start.
+        scratch_bytes = 0
+        for scratch, (first_use, last_use) in self._lifetimes.items():
+            live, nbytes = [span for span in live if span[2] >= first_use], shape.nbytes(scratch)
+            start = offsets[scratch] = _first_gap(live, nbytes)
+            insort(live, (start, start + nbytes, last_use))
+            scratch_bytes = max(scratch_bytes, start + nbytes)
+        return Program(shape, self.ops, offsets, scratch_bytes)
 
 
 def _fusion_end(ops: Sequence[Op], index: int) -> int:
@@ -70,9 +78,9 @@ def _fusion_end(ops: Sequence[Op], index: int) -> int:
     return index
 
 
-def _first_gap(taken: Sequence[tuple[int, int]], nbytes: int) -> int:
+def _first_gap(taken: Sequence[tuple[int, int, int]], nbytes: int) -> int:
     offset = 0
-    for start, end in taken:
+    for start, end, _ in taken:
         if offset + nbytes <= start:
             break
         offset = end

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from engine.errors import Trouble, Unserved
 from engine.memory.ledger import Shortfall
+from engine.memory.pages import PagePool
 from engine.memory.pool import MemoryPool
 from engine.models.division import MAIN
+from engine.programs.caching import CacheType, Caching
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
 from engine.settings import EngineSettings
@@ -16,15 +18,15 @@ LEAST_CHUNK_TOKENS = 32  # Below this, prefill is a crawl.
 
 
 class Arrival:
-    def __init__(self, pools: Sequence[MemoryPool], settings: EngineSettings, trained_tokens: int) -> None:
-        self._pools = pools
+    def __init__(self, pools: Sequence[MemoryPool], settings: EngineSettings, trained_tokens: int, pin: str = "") -> None:
+        """`pin` has the flags that keep an automatic placement, which would spend any new room on weights."""
+        self._pools, self._pin = pools, pin
         self.least_chunk_tokens = min(LEAST_CHUNK_TOKENS, settings.ubatch_size)
 
-        # The dearest step that a request may be unable to avoid. Whoever has room for it can always advance alone.
         # The steps that a request may be unable to avoid. Whoever has room for the dearest can always advance alone.
         rows = range(1, self.least_chunk_tokens + 1)
         self.least_steps = {Shape.holding(count, outputs) for count in rows for outputs in (0, 1)}
-        self.capacity_tokens = min(map(self._capacity_tokens, pools))
+        self.capacity_tokens = min(self._capacity_tokens(pool, pool.pages.page_bytes) for pool in pools)
         if settings.max_ctx == "fit":  # If nothing fits at all, let the refusal be about memory.
             self.max_ctx = min(self.capacity_tokens, trained_tokens) or trained_tokens
         else:
@@ -62,6 +64,8 @@ class Arrival:
                 Trouble.NEVER_FITS,
                 f"a prompt of {prompt_tokens} tokens and {assured} of output need {shortfall}. "
                 + (f"The longest prompt that fits is {longest} tokens: shorten it, or " if longest else "To serve it, ")
+                + (f"keep the placement with {self._pin} and " if self._pin else "")
+                + self._smaller_cache(prompt_tokens + assured - 1)
                 + self.remedy(shortfall),
                 needed_bytes=shortfall.needed_bytes,
                 available_bytes=shortfall.available_bytes,
@@ -70,9 +74,17 @@ class Arrival:
             )
         return min(self._wanted_tokens(prompt_tokens, max_tokens), self.capacity_tokens + 1 - prompt_tokens)
 
-    def _capacity_tokens(self, pool: MemoryPool) -> int:
+    def _smaller_cache(self, tokens: int) -> str:
+        """Advice to use the finest KV type that would hold this many, if there is one."""
+        for kind in (CacheType.q8_0, CacheType.q4_0):
+            sizes = [(pool, pool.portion.page_bytes_with(Caching(kind, kind))) for pool in self._pools]
+            if all(size is not None and self._capacity_tokens(pool, size) >= tokens for pool, size in sizes):
+                return f"use --cache-type-k {kind.name} --cache-type-v {kind.name} (lossy), or "
+        return ""
+
+    def _capacity_tokens(self, pool: MemoryPool, page_bytes: int) -> int:
         spare_bytes = pool.ledger.budget_bytes - sum(pool.cost(1, 0, pool.dearest(self.least_steps)).values())
-        return pool.pages.pages_within(spare_bytes) * PAGE_TOKENS
+        return PagePool(pool.ledger, page_bytes).pages_within(spare_bytes) * PAGE_TOKENS
 
     def _wanted_tokens(self, prompt_tokens: int, max_tokens: int | None) -> int:
         return min(max_tokens or self.max_ctx, max(self.max_ctx - prompt_tokens, 1))

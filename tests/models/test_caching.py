@@ -11,6 +11,7 @@ from engine.backends.cpu.device import CpuDevice
 from engine.backends.oracle.cache import decode, encode, rotated
 from engine.errors import StartupError
 from engine.files import ModelFile
+from engine.models.division import MAIN, Division
 from engine.models.model import Model
 from engine.programs.caching import EXACT, CacheType, Caching
 from engine.programs.operands import PAGE_TOKENS
@@ -26,6 +27,10 @@ NORMAL = np.random.default_rng(0).standard_normal((200, 256), np.float32)
 def test_the_rotation_is_sylvesters_hadamard_matrix_on_each_block():
     hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5) / 32**0.5
     np.testing.assert_allclose(rotated(np.eye(64), Q8_0), np.kron(np.eye(2), hadamard), atol=1e-15)
+
+
+def whole(model):
+    return Division(model).portions[MAIN]
 
 
 @pytest.mark.parametrize("cache_type", [Q8_0, Q4_0], ids=str)
@@ -57,13 +62,13 @@ def model(tmp_path_factory):
 def test_a_page_follows_the_types_and_can_be_priced_for_others(model):
     mixed = Model(ModelFile(model), Caching(Q8_0, TQ3_0))
     assert mixed.page_bytes == 2 * PAGE_TOKENS * 2 * (34 + 14)
-    assert Model(ModelFile(model)).page_bytes_with(mixed.caching) == mixed.page_bytes
-    assert mixed.page_bytes_with(EXACT) == 2 * PAGE_TOKENS * 2 * (64 + 64)
+    assert whole(Model(ModelFile(model))).page_bytes_with(mixed.caching) == mixed.page_bytes
+    assert whole(mixed).page_bytes_with(EXACT) == 2 * PAGE_TOKENS * 2 * (64 + 64)
 
 
 @pytest.mark.parametrize("caching", [Caching(keys=Q8_0), Caching(values=TQ3_0)], ids=["keys", "values"])
 def test_heads_that_are_not_whole_blocks_are_refused(tiny_model, caching):
-    assert Model(ModelFile(tiny_model)).page_bytes_with(caching) is None
+    assert whole(Model(ModelFile(tiny_model))).page_bytes_with(caching) is None
     with pytest.raises(StartupError, match=r"multiple of 32 wide, and these are 16; leave --cache-type-k"):
         Model(ModelFile(tiny_model), caching)
 

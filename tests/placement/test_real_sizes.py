@@ -1,5 +1,7 @@
 """`parkade plan` on the models and cards of the reports that Parkade exists to end."""
 
+import re
+
 import pytest
 
 from engine import EngineSettings, MemoryLimit, format_bytes, plan
@@ -32,6 +34,14 @@ def test_a_cache_type_is_not_offered_where_it_would_not_help(headers):
     assert "q8_0" not in planned(headers["27B"], 22, prompt_tokens=250_000).refusal
     assert "q4_0" in planned(headers["27B"], 22, prompt_tokens=250_000).refusal
     assert "cache-type" not in planned(headers["27B"], 16, prompt_tokens=250_000).refusal
+
+
+def test_the_remedy_holds_where_weights_have_left_the_card(headers):
+    flags = [headers["27B"], "--device", "cuda", "--memory", "cpu=32GiB", "--prompt-tokens", 30_000]
+    refusal = server.plan(*flags, "--memory", "12GiB")["refusal"]
+    pin, budget = re.search(r"keep the placement with (.+?) and .*raise --memory to (\w+)$", refusal).groups()
+    assert server.plan(*flags, *pin.split(), "--memory", budget)["fits"]
+    assert not server.plan(*flags, "--memory", budget)["fits"]
 
 
 @pytest.mark.parametrize(("limit", "prompt_tokens"), [(65_536, 21_000), (24_000, 23_000)])
