@@ -61,7 +61,9 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
     placement = place(model, settings, budgets)
     division = Division(model, placement.on_host)
     pools = pools_for(division, budgets)
-    parts = Assembly(division, pools, settings, lambda event, /, **fields: None, lambda: 0.0, placement.pin(model, settings))
+    parts = Assembly(
+        division, pools, settings, lambda event, /, **fields: None, lambda: 0.0, placement.pin(model, settings)
+    )
     arrival = parts.arrival
     max_tokens = max_tokens or ASSURED_OUTPUT_TOKENS
     room_tokens = arrival.max_ctx - min(max_tokens, ASSURED_OUTPUT_TOKENS)

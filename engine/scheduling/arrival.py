@@ -18,7 +18,9 @@ LEAST_CHUNK_TOKENS = 32  # Below this, prefill is a crawl.
 
 
 class Arrival:
-    def __init__(self, pools: Sequence[MemoryPool], settings: EngineSettings, trained_tokens: int, pin: str = "") -> None:
+    def __init__(
+        self, pools: Sequence[MemoryPool], settings: EngineSettings, trained_tokens: int, pin: str = ""
+    ) -> None:
         """`pin` has the flags that keep an automatic placement, which would spend any new room on weights."""
         self._pools, self._pin = pools, pin
         self.least_chunk_tokens = min(LEAST_CHUNK_TOKENS, settings.ubatch_size)
