@@ -1,3 +1,4 @@
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -98,15 +99,22 @@ def test_scores_far_apart_neither_overflow_nor_vanish(device):
     assert_close(layer.run(device, *steps), layer.run(OracleDevice(), *steps), tolerance=5e-4)
 
 
+@cache
+def deep_layer(window_tokens):
+    """With the oracle's answer, which is slow, and the same for every device."""
+    layer = Layer(2, 1, 16, Caching(window_tokens=window_tokens))
+    return layer, layer.run(OracleDevice(), *([("a", range(at, at + 100))] for at in range(0, 4400, 100)))
+
+
 @pytest.mark.parametrize("window_tokens", [0, 200])
 def test_a_deep_context_gives_the_same_bits_to_many_rows_and_to_few(device, window_tokens):
     """Deep enough that CUDA deals its spans out to every split and then starts over."""
-    layer = Layer(2, 1, 16, Caching(window_tokens=window_tokens))
+    layer, expected = deep_layer(window_tokens)
     with_many = layer.run(device, [("a", range(4400))])
     steps = [[("a", range(250))], [("a", range(250, 270))], [("a", range(270, 4330))], [("a", range(4330, 4399))]]
     steps += [[("a", [4399])]]
     np.testing.assert_array_equal(layer.run(device, *steps), with_many)
-    assert_close(with_many, layer.run(OracleDevice(), [("a", range(4400))]), tolerance_of(device))
+    assert_close(with_many, expected, tolerance_of(device))
 
 
 @pytest.mark.parametrize("shape", [LOSSY[1], LOSSY[3], LOSSY[4]], ids=name_of)

@@ -186,8 +186,8 @@ class _Step:
         line, caching = [row], op.kv.caching
         while line[-1].parent >= 0:
             line.append(self.batch.rows[line[-1].parent])
-        slots = [*range(line[-1].position), *(ancestor.slot for ancestor in reversed(line))]
-        seen = np.array(slots[-caching.window_tokens :] if caching.window_tokens else slots)
+        slots = np.append(np.arange(line[-1].position), [ancestor.slot for ancestor in reversed(line)])
+        seen = slots[-caching.window_tokens :] if caching.window_tokens else slots
         scores = op.scale * rotated(queries, caching.keys).reshape(op.kv.heads, -1, op.kv.head_dim) @ keys[:, seen].mT
         odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
         return rotated(odds @ values[:, seen] / odds.sum(axis=-1, keepdims=True), caching.values).ravel()

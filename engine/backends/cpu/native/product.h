@@ -50,7 +50,8 @@ INLINE void quantised_tile(Tile tile, Format format, Decoder decode) {
             for (int first = 0; first < PANEL_ROWS; first += SPAN * LANES) {
                 __asm__ volatile("" ::: "memory");  // Or the compiler keeps earlier groups' loads, by spilling them.
                 Group decoded[SPAN];
-                UNROLL for (int v = 0; v < SPAN; v++) decoded[v] = decode((Block){tile.panel, first + v * LANES}, index);
+                UNROLL for (int v = 0; v < SPAN; v++)
+                    decoded[v] = decode((Block){tile.panel, first + v * LANES}, index);
                 for (int row = 0; row < tile.rows; row++) {
                     float *sums = tile.sums[row] + first;
                     Floats added[SPAN];

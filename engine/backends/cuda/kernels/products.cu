@@ -242,7 +242,7 @@ DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& produc
 // A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch.
 template <class Type, int OCTETS>
 KERNEL_RESIDENT(STRETCH_THREADS, OCTETS <= 2 ? 2 : 1) product_mma(Op first, Op second, Op third, const Step* step) {
-    __shared__ StretchMemory<OCTETS, (OCTETS <= 2 ? 4 : 2) / (Type::COSTLY ? 2 : 1)> shared;
+    __shared__ StretchMemory<OCTETS, Type::COSTLY ? (OCTETS == 1 ? 2 : 1) : (OCTETS <= 2 ? 4 : 2)> shared;
     Product product = product_of<Type>(first, second, third, step);
     int first_x = blockIdx.x * 8 * OCTETS, stretch = uniform_warp_id();
     if (first_x >= product.x_rows) return;
