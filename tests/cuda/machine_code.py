@@ -118,6 +118,8 @@ def compile_module(module, target):
 
 def main(only):
     """`only` may name modules, such as Q4_K, and targets, such as 86."""
+    if unknown := set(only) - {*map(str, TARGETS), *(module.name for module in all_modules())}:
+        return f"no module or target is called {unknown.pop()}"
     targets = [target for target in TARGETS if str(target) in only] or TARGETS
     modules = [module for module in all_modules() if module.name in only] or all_modules()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
