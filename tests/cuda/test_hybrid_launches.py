@@ -7,7 +7,7 @@ from engine.models.model import Model
 from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Recurrent, Rows
 from engine.programs.program import Listing, Shape, bucket
-from engine.service import WARM_UP_ROWS
+from engine.startup import WARM_UP_ROWS
 from tests.support.devices import cuda_device
 from tests.support.qwen import write_qwen
 from tests.support.workbench import Weights
