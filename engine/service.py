@@ -13,6 +13,7 @@ from engine.assembly import Assembly
 from engine.backends.choice import choose_device
 from engine.errors import DeviceLost, ModelFileError, StartupError
 from engine.files.progress import progress_bar
+from engine.files.split import model_name
 from engine.reply import Reply
 from engine.request import Request
 from engine.runner import Runner
@@ -33,7 +34,7 @@ class Engine:
 
     def __init__(self, settings: EngineSettings, parts: Assembly, runner: Runner) -> None:
         file = parts.model.file
-        self.name = file.path.stem if settings.model.endswith(".gguf") else settings.model.removeprefix("hf:")
+        self.name = model_name(file.path) if settings.model.endswith(".gguf") else settings.model.removeprefix("hf:")
         self.tokenizer = Tokenizer(file)
         if self.tokenizer.size != parts.model.vocabulary_size:
             defect = f"it has {self.tokenizer.size} tokens, but embeddings for {parts.model.vocabulary_size}"

@@ -42,6 +42,10 @@ def part_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
+def model_name(path: Path) -> str:
+    return match["stem"] if (match := PART_NAME.fullmatch(path.name)) else path.stem
+
+
 def open_parts(path: Path) -> list[Part]:
     """Every part, in order, of the model that `path` belongs to."""
     named = Part.open(path)

@@ -77,11 +77,12 @@ class Arrival:
         return min(self._wanted_tokens(prompt_tokens, max_tokens), self.capacity_tokens + 1 - prompt_tokens)
 
     def _smaller_cache(self, tokens: int) -> str:
-        """Advice to use the finest KV type that would hold this many, if there is one."""
-        for kind in (CacheType.q8_0, CacheType.q4_0):
-            sizes = [(pool, pool.portion.page_bytes_with(Caching(kind, kind))) for pool in self._pools]
+        """Advice to use the finest KV types that would hold this many, if any would."""
+        fine, coarse = CacheType.q8_0, CacheType.q4_0
+        for keys, values in ((fine, fine), (fine, coarse), (coarse, coarse)):  # Keys need their bits more.
+            sizes = [(pool, pool.portion.page_bytes_with(Caching(keys, values))) for pool in self._pools]
             if all(size is not None and self._capacity_tokens(pool, size) >= tokens for pool, size in sizes):
-                return f"use --cache-type-k {kind.name} --cache-type-v {kind.name} (lossy), or "
+                return f"use --cache-type-k {keys.name} --cache-type-v {values.name} (lossy), or "
         return ""
 
     def _capacity_tokens(self, pool: MemoryPool, page_bytes: int) -> int:

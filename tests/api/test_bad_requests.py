@@ -169,7 +169,7 @@ def test_b20_a_template_cannot_reach_python(tmp_path):
         assert server.complete(max_tokens=1).status_code == 200
 
 
-def test_detokenize_will_not_spell_more_than_could_be_tokenized(server):
-    longest = server.http.post("/tokenize", json={"content": "<|im_start|>"}).json()["tokens"]
-    assert_blames(server.http.post("/detokenize", json={"tokens": longest * 700_000}), "tokens")
-    assert server.http.post("/detokenize", json={"tokens": longest * 699_000}).status_code == 200
+def test_detokenize_will_not_spell_more_than_could_be_tokenized(tiny):
+    longest = tiny.http.post("/tokenize", json={"content": "<|im_start|>"}).json()["tokens"]
+    assert_blames(tiny.http.post("/detokenize", json={"tokens": longest * 700_000}), "tokens")
+    assert tiny.http.post("/detokenize", json={"tokens": longest * 699_000}).status_code == 200

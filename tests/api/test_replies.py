@@ -254,7 +254,7 @@ def test_models_health_and_status(tiny):
     assert [(model["role"], model["resident"]) for model in status["models"]] == [("target", True)]
 
 
-def test_log_probabilities_held_for_a_whole_reply_are_bounded(server):
-    reply = server.complete(n=128, logprobs=20, max_tokens=30, ignore_eos=True).json()
+def test_log_probabilities_held_for_a_whole_reply_are_bounded(tiny):
+    reply = tiny.complete(n=128, logprobs=20, max_tokens=30, ignore_eos=True).json()
     assert reply["parkade"]["max_tokens_granted"] == 65_536 // (128 * 21) == 24
     assert {len(choice["logprobs"]["tokens"]) for choice in reply["choices"]} == {24}

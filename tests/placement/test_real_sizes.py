@@ -31,8 +31,8 @@ def test_a_128k_prompt_is_refused_with_f16_and_fits_with_the_remedy(headers):
 
 
 def test_a_cache_type_is_not_offered_where_it_would_not_help(headers):
-    assert "q8_0" not in planned(headers["27B"], 22, prompt_tokens=250_000).refusal
-    assert "q4_0" in planned(headers["27B"], 22, prompt_tokens=250_000).refusal
+    assert "-k q8_0 --cache-type-v q4_0" in planned(headers["27B"], 22, prompt_tokens=250_000).refusal
+    assert "-k q4_0 --cache-type-v q4_0" in planned(headers["27B"], 21, prompt_tokens=250_000).refusal
     assert "cache-type" not in planned(headers["27B"], 16, prompt_tokens=250_000).refusal
 
 

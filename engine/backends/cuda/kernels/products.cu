@@ -209,6 +209,8 @@ template <int OCTETS, int CHUNK> union StretchMemory {
 template <class Type, int OCTETS, int CHUNK>
 DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& product, int stretch, int start, int end) {
     constexpr int ROUND = Type::GROUPS > 2 * CHUNK ? Type::GROUPS : 2 * CHUNK;  // Whole blocks, and both stages.
+    // Unrolled, these would have so many loads moved forward that they spill.
+    constexpr bool CROWDED = Type::COSTLY || (Type::GROUPS == 8 && OCTETS >= (Type::SCALE_PER_HALF ? 2 : 4));
     int g = lane_id() / 4, t = lane_id() % 4;
     auto& stages = shared.stages[stretch];
 
@@ -217,7 +219,7 @@ DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& produc
 #pragma unroll 1
     for (int index = start; index < end; index += ROUND / Type::GROUPS) {
         UNROLL for (int at = 0; at < ROUND / Type::GROUPS; at++) look_ahead<Type>(product, index + at, end);
-#pragma unroll(Type::COSTLY ? 1 : 8)
+#pragma unroll(CROWDED ? 1 : 8)
         for (int group = 0; group < ROUND; group += CHUNK) {
             Group w[CHUNK];
             UNROLL for (int at = group; at < group + CHUNK; at++) {
@@ -241,7 +243,8 @@ DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& produc
 
 // A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch.
 template <class Type, int OCTETS>
-KERNEL_RESIDENT(STRETCH_THREADS, OCTETS <= 2 ? 2 : 1) product_mma(Op first, Op second, Op third, const Step* step) {
+KERNEL_RESIDENT(STRETCH_THREADS, OCTETS >= (Type::SCALE_PER_HALF && !Type::COSTLY ? 2 : 4) ? 1 : 2)
+product_mma(Op first, Op second, Op third, const Step* step) {
     __shared__ StretchMemory<OCTETS, Type::COSTLY ? (OCTETS == 1 ? 2 : 1) : (OCTETS <= 2 ? 4 : 2)> shared;
     Product product = product_of<Type>(first, second, third, step);
     int first_x = blockIdx.x * 8 * OCTETS, stretch = uniform_warp_id();
@@ -255,7 +258,7 @@ constexpr int TILE_PANELS = 4, TILE_ROWS = 48, STAGE_GROUPS = 8, TILE_THREADS = 
 // Prefill. A block for 4 panels by 48 rows, whose warps take a panel each and share x through two stages.
 template <class Type> KERNEL(TILE_THREADS) product_tiled(Op first, Op second, Op third, const Step* step) {
     __shared__ ActivationBlock stages[2][STAGE_GROUPS][TILE_ROWS];
-    constexpr int OCTETS = TILE_ROWS / 8, CHUNK = Type::GROUPS < 2 || Type::COSTLY ? 1 : 2;
+    constexpr int OCTETS = TILE_ROWS / 8, CHUNK = Type::GROUPS < 2 || Type::COSTLY || Type::SCALE_PER_HALF ? 1 : 2;
     Product product = product_of<Type>(first, second, third, step, TILE_PANELS);
     int first_x = blockIdx.x * TILE_ROWS, lane = lane_id(), t = lane % 4;
     if (first_x >= product.x_rows) return;
