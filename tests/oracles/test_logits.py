@@ -8,11 +8,12 @@ from benchmarks.peer import Peer, loaded, q4_k_m
 from engine.backends.cpu.device import CpuDevice
 from engine.backends.oracle import OracleDevice
 from engine.files import ModelFile, locate
+from engine.files.blocks import F32
 from engine.text import Tokenizer
 from tests.files.checkpoints import write_checkpoint
-from tests.oracles.references import TOKENS, transformers_logits
+from tests.oracles.references import TOKENS, llama_cpp_logits, transformers_logits
 from tests.oracles.test_conversion import ROPE_AND_SHAPE_VARIANTS
-from tests.support.models import write_gguf
+from tests.support.headers import Tensor, encode_header
 from tests.support.reader import logits_of, mean_divergence
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-{}-Instruct"
@@ -45,6 +46,20 @@ The same idea keeps theatres, lifts and ferries safe: count first, and only then
 def quantised(size, quant):
     name = f"hf:{REPOSITORY.format(size)}"
     return locate(name) if quant == "Q8_0" else q4_k_m(name)
+
+
+def exact_logits(file, tokens, scratch_path):
+    """llama.cpp's, on the same weights unpacked to f32, where it rounds neither activations nor its cache."""
+    settings = {key: file.metadata[key] for key in file.metadata if key.startswith(("llama.", "general.architecture"))}
+    tensors = [Tensor(name, tensor.shape, F32) for name, tensor in file.tensors.items()]
+    with scratch_path.open("wb") as unpacked:
+        unpacked.write(encode_header(settings | {"tokenizer.ggml.model": "none"}, tensors))
+        for tensor in file.tensors.values():
+            unpacked.writelines(gguf.dequantize(rows, tensor.type.gguf_id) for rows in file.row_slices(tensor))
+    try:
+        return llama_cpp_logits(scratch_path, tokens)
+    finally:
+        scratch_path.unlink()  # It takes gigabytes.
 
 
 def tokens_of(path):
@@ -87,18 +102,14 @@ def test_smollm2_is_as_close_to_llama_cpp_as_llama_cpp_is_to_itself(size, quant)
     assert max(gaps) <= 1.3 * own_gap
 
 
-@pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
-def test_smollm2_is_closer_to_exact_arithmetic_than_llama_cpp_is(tmp_path, quant):
-    path = quantised("135M", quant)
-    file, tokens = ModelFile(path), tokens_of(path)
-    weights = {
-        name: gguf.dequantize(np.concatenate(list(file.row_slices(tensor))), tensor.type.gguf_id).reshape(tensor.shape)
-        for name, tensor in file.tensors.items()
-    }
-    settings = {key: file.metadata[key] for key in file.metadata if not key.startswith("tokenizer.")}
-    exact = logits_of(write_gguf(tmp_path / "f32.gguf", settings, weights), OracleDevice(), tokens)
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(("size", "quant"), [("135M", "Q8_0"), ("135M", "Q4_K_M"), ("1.7B", "Q4_K_M")])
+def test_smollm2_is_closer_to_exact_arithmetic_than_llama_cpp_is(tmp_path, size, quant):
+    path = quantised(size, quant)
+    tokens = tokens_of(path)
+    exact = exact_logits(ModelFile(path), tokens, tmp_path / "f32.gguf")
     with loaded(path) as model, Peer(model, 2, flash_attention=True) as peer:
         theirs = min(mean_divergence(peer.logits(tokens, chunk), exact) for chunk in (len(tokens), 1))
     ours = mean_divergence(logits_of(path, CpuDevice(), tokens), exact)
-    print(f"\n135M {quant}: KL to exact arithmetic: Parkade {ours:.2e}, llama.cpp {theirs:.2e}")
+    print(f"\n{size} {quant}: KL to exact arithmetic: Parkade {ours:.2e}, llama.cpp {theirs:.2e}")
     assert ours < theirs
