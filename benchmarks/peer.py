@@ -45,7 +45,9 @@ def q4_k_m(checkpoint: str) -> Path:
 
 @contextmanager
 def loaded(path: Path) -> Iterator[Model]:
-    if not (model := llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())):
+    options = llama.llama_model_default_params()
+    options.load_mode = llama.LLAMA_LOAD_MODE_NONE  # Mapped weights could be evicted, and the disk would be timed.
+    if not (model := llama.llama_model_load_from_file(bytes(path), options)):
         raise RuntimeError(f"llama.cpp could not load {path}")
     try:
         yield model
