@@ -59,7 +59,7 @@ def test_every_allocation_is_a_lease_and_any_other_fails_loudly(tiny_model, mach
     import cupy
 
     engine = load(tiny_model)
-    [ledger] = engine.status().memory
+    ledger, _ = engine.status().memory
     assert machine.counts.live_bytes == ledger.leased_bytes - ledger.items["graphs"]
     with pytest.raises(AssertionError, match="outside the ledger"):
         cupy.empty(1)

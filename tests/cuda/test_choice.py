@@ -61,6 +61,6 @@ def test_the_real_cupy_without_a_card_is_one_line_too(tiny_model):
 @pytest.mark.parametrize("machine", [{"cards": "1GiB,512MiB"}], indirect=True)
 def test_the_second_card_serves_when_it_is_named(tiny_model, machine):
     with serve(tiny_model, "--device", "cuda:1", "--memory", "25%", env=machine) as server:
-        [ledger] = server.status()["memory"]
+        ledger, _ = server.status()["memory"]
         assert (ledger["device"], ledger["budget_bytes"]) == ("cuda:1", 128 * 2**20)
         assert server.complete(max_tokens=2).status_code == 200

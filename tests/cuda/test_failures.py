@@ -92,7 +92,7 @@ def test_a_fatal_error_ends_open_streams_and_the_server_restarts_on_its_socket(m
         return sorted(request["state"] for request in server.status()["live"])
 
     with serve(model, "--max-running", 2, env=card) as server, ThreadPoolExecutor() as pool:
-        answer, [before] = server.complete(**GREEDY).json()["choices"], server.status()["memory"]
+        answer, before = server.complete(**GREEDY).json()["choices"], server.status()["memory"][0]
         for restarts in (1, 2):
             with server.http.stream("POST", "/v1/completions", json=ENDLESS) as stream:
                 whole = pool.submit(server.complete, **ENDLESS | {"stream": False})

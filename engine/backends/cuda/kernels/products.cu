@@ -6,6 +6,11 @@
 //            panel. That is two 16-byte loads, and already the A operands of two mma instructions.
 //   Limit:   memory bandwidth up to about 32 rows; beyond that the float work of scaling, not the tensor cores.
 //   Checked: against ops.Product in the oracle, and against each other.
+#if __CUDA_ARCH__ == 750
+constexpr bool TURING = true;  // Its copies pass through registers, which leaves fewer.
+#else
+constexpr bool TURING = false;
+#endif
 constexpr int STRETCHES = 8, STRETCH_THREADS = STRETCHES * WARP, CACHE_LINE_BYTES = 128;
 
 // Through a shuffle the compiler learns that a warp's lanes loop together. Otherwise it checks in mid-loop, and moves
@@ -210,7 +215,7 @@ template <class Type, int OCTETS, int CHUNK>
 DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& product, int stretch, int start, int end) {
     constexpr int ROUND = Type::GROUPS > 2 * CHUNK ? Type::GROUPS : 2 * CHUNK;  // Whole blocks, and both stages.
     // Unrolled, these would have so many loads moved forward that they spill.
-    constexpr bool CROWDED = Type::COSTLY || (Type::GROUPS == 8 && OCTETS >= (Type::SCALE_PER_HALF ? 2 : 4));
+    constexpr bool CROWDED = Type::COSTLY || (Type::GROUPS == 8 && (Type::SCALE_PER_HALF || OCTETS == 4));
     int g = lane_id() / 4, t = lane_id() % 4;
     auto& stages = shared.stages[stretch];
 
@@ -243,7 +248,7 @@ DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& produc
 
 // A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch.
 template <class Type, int OCTETS>
-KERNEL_RESIDENT(STRETCH_THREADS, OCTETS >= (Type::SCALE_PER_HALF && !Type::COSTLY ? 2 : 4) ? 1 : 2)
+KERNEL_RESIDENT(STRETCH_THREADS, TURING || OCTETS >= (Type::SCALE_PER_HALF && !Type::COSTLY ? 2 : 4) ? 1 : 2)
 product_mma(Op first, Op second, Op third, const Step* step) {
     __shared__ StretchMemory<OCTETS, Type::COSTLY ? (OCTETS == 1 ? 2 : 1) : (OCTETS <= 2 ? 4 : 2)> shared;
     Product product = product_of<Type>(first, second, third, step);
@@ -258,7 +263,8 @@ constexpr int TILE_PANELS = 4, TILE_ROWS = 48, STAGE_GROUPS = 8, TILE_THREADS = 
 // Prefill. A block for 4 panels by 48 rows, whose warps take a panel each and share x through two stages.
 template <class Type> KERNEL(TILE_THREADS) product_tiled(Op first, Op second, Op third, const Step* step) {
     __shared__ ActivationBlock stages[2][STAGE_GROUPS][TILE_ROWS];
-    constexpr int OCTETS = TILE_ROWS / 8, CHUNK = Type::GROUPS < 2 || Type::COSTLY || Type::SCALE_PER_HALF ? 1 : 2;
+    constexpr int OCTETS = TILE_ROWS / 8;
+    constexpr int CHUNK = TURING || Type::GROUPS < 2 || Type::COSTLY || Type::SCALE_PER_HALF ? 1 : 2;
     Product product = product_of<Type>(first, second, third, step, TILE_PANELS);
     int first_x = blockIdx.x * TILE_ROWS, lane = lane_id(), t = lane % 4;
     if (first_x >= product.x_rows) return;
