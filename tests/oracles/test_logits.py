@@ -88,7 +88,10 @@ def test_smollm2_matches_transformers_on_the_same_weights():
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("size", ["135M", "360M", "1.7B"])
 @pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
-def test_smollm2_is_as_close_to_llama_cpp_as_llama_cpp_is_to_itself(size, quant):
+def test_smollm2_is_as_close_to_llama_cpp_as_llama_cpp_is_to_itself(request, size, quant):
+    if (size, quant) == ("1.7B", "Q4_K_M"):
+        reason = "on this file llama.cpp is itself far from exact arithmetic, as the next test shows"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError))
     path = quantised(size, quant)
     tokens = tokens_of(path)
     ours = logits_of(path, CpuDevice(), tokens)

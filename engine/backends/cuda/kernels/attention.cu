@@ -85,7 +85,8 @@ template <int DIM> DEV void copy_in_order(SharedRows<DIM>& target, const Tile& t
 // Loads are issued in batches, since a thread must wait for them. A piece that is not wanted stays zero.
 template <int DIM, int BITS>
 DEV void decode_in_order(SharedRows<DIM>& target, const Tile& tile, int page, Sheet<BITS> sheet) {
-    constexpr int PIECES = DIM / 8, TOKENS_AT_ONCE = ATTENTION_THREADS / PIECES, BATCH = DIM == 64 ? 4 : 8;
+    constexpr int PIECES = DIM / 8, TOKENS_AT_ONCE = ATTENTION_THREADS / PIECES;
+    constexpr int BATCH = DIM == 64 || (DIM == 256 && BITS == 3) ? 4 : 8;  // All there are, or all that registers hold.
     int at = threadIdx.x % PIECES * 8, tokens = at < tile.dim ? tile.last_position + 1 - page * PAGE_TOKENS : 0;
 #pragma unroll 1
     for (int first = threadIdx.x / PIECES; first < PAGE_TOKENS; first += BATCH * TOKENS_AT_ONCE) {

@@ -248,7 +248,7 @@ DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& produc
 
 // A few to some dozens of rows. A block for each panel and 8 * OCTETS rows, and a warp for each stretch.
 template <class Type, int OCTETS>
-KERNEL_RESIDENT(STRETCH_THREADS, TURING || OCTETS >= (Type::SCALE_PER_HALF && !Type::COSTLY ? 2 : 4) ? 1 : 2)
+KERNEL_RESIDENT(STRETCH_THREADS, TURING || OCTETS == 4 || (Type::SCALE_PER_HALF && !Type::COSTLY) ? 1 : 2)
 product_mma(Op first, Op second, Op third, const Step* step) {
     __shared__ StretchMemory<OCTETS, Type::COSTLY ? (OCTETS == 1 ? 2 : 1) : (OCTETS <= 2 ? 4 : 2)> shared;
     Product product = product_of<Type>(first, second, third, step);
