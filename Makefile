@@ -14,8 +14,8 @@ extra = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.to
 	["optional-dependencies"]["$(1)"], sep="\n")' > .venv/$(1).txt && $(2) --requirement .venv/$(1).txt
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
-.PHONY: install run chat test lint simulate emulate cuda-compile gpu-check gpu-kit packaging bench oracles lock clean
-.PHONY: cache-divergence
+.PHONY: install run chat test lint simulate sanitize emulate cuda-compile gpu-check gpu-kit packaging bench
+.PHONY: oracles cache-divergence lock clean
 
 install: .venv/.serve $(if $(CUDA),.venv/.cuda$(CUDA))
 
@@ -36,6 +36,9 @@ lint: .venv/.dev
 
 simulate: .venv/.dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -qs tests/scheduling/test_simulation.py -k promises
+
+sanitize: .venv/.dev
+	$(BIN)/pytest -q --timeout 1200 tests/sanitized $(ARGS)
 
 emulate: .venv/.dev
 	$(BIN)/pytest -vs --timeout 1200 --durations 0 tests/emulated $(ARGS)

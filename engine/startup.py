@@ -95,8 +95,9 @@ def _require_room(prepared: Prepared, model: Model) -> None:
     arrival, pools = prepared.parts.arrival, prepared.parts.pools
     if not (shortfall := arrival.shortfall(prompt_tokens=1, output_tokens=1)):
         return
-    fix = arrival.remedy(shortfall)
-    if measured := next(budget.measured for budget in prepared.budgets if budget.device == shortfall.device):
+    budget = next(budget for budget in prepared.budgets if budget.device == shortfall.device)
+    fix = arrival.remedy(shortfall, "lower" if budget.asked_bytes else "raise")  # What is free is taken at its word.
+    if measured := budget.measured:
         free = f"{format_bytes(measured.free_bytes)} of {format_bytes(measured.total_bytes)} are free"
         last_resort = fix if shortfall.needed_bytes <= measured.free_bytes else "choose a smaller model"
         fix = f"only {free} on {shortfall.device}, so stop other programs that use it, or {last_resort}"

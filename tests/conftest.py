@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,11 @@ from hypothesis import settings
 from engine.files import locate
 from tests.support.models import write_llama
 
-collect_ignore = ["emulated"]  # They take minutes: `make emulate` names them.
+collect_ignore = ["emulated", "sanitized"]  # They take minutes: `make emulate` and `make sanitize` name them.
 
 os.environ.setdefault("PARKADE_DEVICE", "cpu")  # For the servers that tests start, whatever the machine has.
+# A shell starts background jobs with SIGINT ignored. Children inherit that, unless there is a handler.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

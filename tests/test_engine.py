@@ -62,8 +62,8 @@ async def test_tokens_are_equal_alone_among_seven_others_in_any_chunks_and_preem
         assert [tokens for tokens, _ in await all_at_once(engine, cases)] == alone
         assert len({tuple(logprob.token for logprob in tokens) for tokens in alone}) == len(cases)
 
-    for chunk in (1, 13, 64):
-        async with load(ubatch_size=chunk, threads=1 + chunk % 3) as engine:
+    for chunk, threads in ((1, 2), (13, 1), (64, 3)):
+        async with load(ubatch_size=chunk, threads=threads) as engine:
             short = [(prompt, 20, sampling) for prompt, _, sampling in cases]
             assert [tokens for tokens, _ in await all_at_once(engine, short)] == [tokens[:20] for tokens in alone]
 

@@ -46,9 +46,9 @@ class Arrival:
         shortfalls = (pool.shortfall(1, pages, pool.dearest(self.least_steps)) for pool in self._pools)
         return next(filter(None, shortfalls), None)
 
-    def remedy(self, shortfall: Shortfall) -> str:
+    def remedy(self, shortfall: Shortfall, verb: str = "raise") -> str:
         which = "" if shortfall.device == self._pools[MAIN].ledger.device else f"{shortfall.device}="
-        return f"raise --memory to {which}{ceil_div(shortfall.needed_bytes, MIB)}MiB"
+        return f"{verb} --memory to {which}{ceil_div(shortfall.needed_bytes, MIB)}MiB"
 
     def assured_tokens(self, prompt_tokens: int, max_tokens: int | None) -> int:
         """The output that must fit for the request to be served."""

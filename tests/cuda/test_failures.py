@@ -69,9 +69,10 @@ def test_memory_taken_by_another_program_is_a_503_until_it_is_given_back(model, 
     [
         (GIB, [], "that use it"),
         (800 * MIB, [], "or raise --memory to"),
-        (950 * MIB, ["--memory", "100MiB"], "or choose a smaller model"),
+        (950 * MIB, ["--memory", "100MiB"], "or lower --memory to 8MiB"),
+        (954 * MIB, ["--memory", "100MiB"], "or choose a smaller model"),
     ],
-    ids=["no room for a context", "no room for a budget", "no room for the budget that is given"],
+    ids=["no room for a context", "no room for a budget", "no room for the budget that is given", "no room at all"],
 )
 def test_memory_taken_before_start_up_ends_it_with_one_line(model, card, faults, taken_bytes, flags, ending):
     faults.take_memory(taken_bytes)

@@ -12,8 +12,28 @@ from tests.gpu_check.models import models_that_fit
 from tests.gpu_check.rig import Rig, print_table
 from tests.support.devices import cuda_device
 
-CYCLES = 3
+CYCLES, MOST_SQUATTERS = 3, 8
 LEAST_SHARE_RETURNED = 0.99  # Other programs move the driver's figure too.
+
+
+def span_of(lease):
+    return range(lease.buffer.address, lease.buffer.address + lease.nbytes)
+
+
+def squat(rig, places):
+    """A lease of rubbish where weights were, for an address frozen into a graph to find. Other holes may fill first."""
+    leases, nbytes = [], len(places[0])
+    for _ in range(MOST_SQUATTERS):
+        leases += rig.pool.ledger.take(Item.SCRATCH, [nbytes])
+        rig.runner.back()
+        taken = span_of(leases[-1])
+        if any(taken.start < place.stop and place.start < taken.stop for place in places):
+            break
+    *misses, squatter = leases
+    for lease in misses:
+        rig.pool.ledger.release(lease)
+    squatter.buffer.write(0, np.full(nbytes, 0xFF, np.uint8))
+    return squatter
 
 
 def check(model):
@@ -28,21 +48,18 @@ def check(model):
 
         expected = all_logits()
         for cycle in range(1, CYCLES + 1):
-            places = [lease.buffer.address for lease in pool.weights.values()]
-            first_bytes, free_bytes, started_s = pool.weights[0].nbytes, card.capacity().free_bytes, time.perf_counter()
+            places = [span_of(lease) for lease in pool.weights.values()]
+            free_bytes, started_s = card.capacity().free_bytes, time.perf_counter()
             pool.release_weights()
             park_s, returned_bytes = time.perf_counter() - started_s, card.capacity().free_bytes - free_bytes
 
-            # Something else takes the place, so that an address frozen into a graph would now find rubbish.
-            [squatter] = pool.ledger.take(Item.SCRATCH, [first_bytes])
-            rig.runner.back()
-            squatter.buffer.write(0, np.full(first_bytes, 0xFF, np.uint8))
+            squatter = squat(rig, places)
             card.wait()
             started_s = time.perf_counter()
             rig.runner.load()
             card.wait()
             unpark_s = time.perf_counter() - started_s
-            moved = sum(pool.weights[group].buffer.address != place for group, place in enumerate(places))
+            moved = sum(span_of(pool.weights[group]) != place for group, place in enumerate(places))
 
             with patch.object(card, "capture", wraps=card.capture) as capture:
                 equal = all_logits() == expected

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SOURCES = sorted((ROOT / "engine/backends/cpu/native").glob("*.c"))
 FLAGS = ["-shared", "-fPIC", "-pthread", "-O1", "-g1", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"]
 
