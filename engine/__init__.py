@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from engine.errors import BadRequest, ModelFileError, NoRoom, StartupError, Trouble, Unserved
 from engine.planning import Phase, Plan, plan
-from engine.request import Delta, Event, Finish, Logprob, Report, Request, Sampling, Timings
-from engine.settings import EngineSettings, MemoryLimit
+from engine.request import Delta, DraftUse, Event, Finish, Logprob, Report, Request, Sampling, Timings
+from engine.settings import MOST_DRAFT_TOKENS, EngineSettings, MemoryLimit
 from engine.status import Status
 from engine.units import format_bytes
 
@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from engine.service import Engine
 
 __all__ = [
+    "MOST_DRAFT_TOKENS",
     "BadRequest",
     "Delta",
+    "DraftUse",
     "Engine",
     "EngineSettings",
     "Event",

@@ -29,19 +29,25 @@ class Placement:
     embedding: bool = False
     expert_layers: int = 0  # Whose routed experts it takes.
     layers: int = 0
+    draft_site: int = MAIN
 
-    def on_host(self, group: WeightGroup) -> bool:
+    def site_of(self, group: WeightGroup) -> int:
+        if group.role.is_draft:
+            return self.draft_site
         if group.layer is None:
-            return self.embedding and group.role is Role.EMBEDDING
-        return group.layer < (max(self.layers, self.expert_layers) if group.role is Role.EXPERTS else self.layers)
+            return HOST if self.embedding and group.role is Role.EMBEDDING else MAIN
+        host_layers = max(self.layers, self.expert_layers) if group.role is Role.EXPERTS else self.layers
+        return HOST if group.layer < host_layers else MAIN
 
-    def describe(self, model: Model, main_device: str) -> str:
+    def describe(self, model: Model, devices: Sequence[str]) -> str:
         moved = ["the embedding"] * self.embedding
         if self.expert_layers > self.layers:
             moved.append(f"the experts of {self.expert_layers - self.layers} of {model.layer_count} layers")
         if self.layers:
             moved.append(f"{self.layers} of {model.layer_count} layers")
-        return f"{' and '.join(moved)} on the cpu, the rest on {main_device}" if moved else f"all on {main_device}"
+        away = [f"{' and '.join(moved)} on the cpu"] * bool(moved)
+        away += [f"the draft on {devices[self.draft_site]}"] * (self.draft_site != MAIN)
+        return f"{', '.join(away)}, the rest on {devices[MAIN]}" if away else f"all on {devices[MAIN]}"
 
     def pin(self, model: Model, settings: EngineSettings) -> str:
         """The flags that would ask for it, where that is not what the user has done or would get anyway."""
@@ -53,7 +59,7 @@ class Placement:
 
 
 def pools_for(division: Division, budgets: Sequence[Budget]) -> list[MemoryPool]:
-    """`budgets` are the main device's, and then the host's if that is another."""
+    """`budgets` has one for each site."""
     pools = []
     for site, budget in enumerate(budgets[: len(division.portions)]):
         footprint = footprint_of(budget.device)
@@ -62,10 +68,10 @@ def pools_for(division: Division, budgets: Sequence[Budget]) -> list[MemoryPool]
     return pools
 
 
-def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget]) -> Placement:
+def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget], draft_site: int = MAIN) -> Placement:
     """What the flags say, or else the fastest that fits: the embedding leaves the card, then experts, then layers."""
     if budgets[MAIN].device == "cpu":
-        return Placement()
+        return Placement(draft_site=draft_site)
     embedding = not model.is_tied  # A step reads a few rows of it, unless it is the output matrix too.
     depth = model.layer_count
     expert_depth = depth if any(group.role is Role.EXPERTS for group in model.weight_groups) else 0
@@ -74,11 +80,11 @@ def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget]) -> 
             depth if settings.n_gpu_layers is None or settings.n_gpu_layers >= ALL_LAYERS else settings.n_gpu_layers
         )
         expert_layers = expert_depth if settings.cpu_moe else min(settings.n_cpu_moe or 0, expert_depth)
-        return Placement(embedding, expert_layers, max(depth - on_card, 0))
+        return Placement(embedding, expert_layers, max(depth - on_card, 0), draft_site)
 
     @cache
     def pools_of(placement: Placement) -> list[MemoryPool]:
-        return pools_for(Division(model, placement.on_host), budgets)
+        return pools_for(Division(model, placement.site_of), budgets)
 
     def first_that_fits(placements: Sequence[Placement], site: int, tokens: int, chunk_tokens: int) -> int:
         """Each leaves more room at `site` than the one before. Returns their count if none leaves enough."""
@@ -89,8 +95,8 @@ def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget]) -> 
 
         return 0 if fits(placements[0]) else bisect_left(placements, True, key=fits)
 
-    ladder = [Placement(embedding, expert_layers) for expert_layers in range(expert_depth + 1)]
-    ladder += [Placement(embedding, expert_depth, layers) for layers in range(1, depth + 1)]
+    ladder = [Placement(embedding, expert_layers, 0, draft_site) for expert_layers in range(expert_depth + 1)]
+    ladder += [Placement(embedding, expert_depth, layers, draft_site) for layers in range(1, depth + 1)]
     max_ctx = settings.max_ctx if isinstance(settings.max_ctx, int) else model.context_tokens
     aim = min(AIMED_TOKENS + ASSURED_OUTPUT_TOKENS, max_ctx), min(AIMED_CHUNK_TOKENS, settings.ubatch_size)
     least = 1, min(LEAST_CHUNK_TOKENS, settings.ubatch_size)

@@ -10,18 +10,18 @@ from engine.backends.choice import Choice, choose_device, open_device
 from engine.errors import DeviceLost, StartupError, Unserved
 from engine.memory.budget import budget_of
 from engine.memory.host import Capacity, host_capacity
-from engine.memory.pool import MemoryPool
 from engine.models.division import MAIN, Division
 from engine.models.model import open_model
 from engine.placement import place, pools_for
 from engine.programs.operands import PAGE_TOKENS
-from engine.programs.program import Shape
 from engine.request import Sampling
 from engine.scheduling.arrival import ASSURED_OUTPUT_TOKENS
 from engine.scheduling.job import Job, Pick
 from engine.settings import EngineSettings
 from engine.units import ceil_div
 from statemachine import Machine, State
+
+REHEARSED_STEPS = 256  # The last so many of an answer are all taken.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class Plan:
     budget_bytes: int
     peak_bytes: int
     max_prompt_tokens: int
-    draft_width: int = 0
+    draft_width: int = 0  # The least that memory allows any step.
+    draft_depth_tokens: int | None = None  # Beyond this a draft model is parked, if that comes before any other limit.
+    draft_advice: str | None = None
     prompt_tokens: int
     max_tokens_granted: int
     chunk_tokens: int
@@ -55,11 +57,10 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
     """By default, for the longest prompt that fits along with the output that every request is assured of."""
     model, choice = open_model(settings), choose_device(settings)
     budgets = [
-        budget_of(settings, name, choice.name, host_capacity if name == "cpu" else partial(_measure, choice, settings))
-        for name in choice.sites
+        budget_of(settings, name, choice.sites, partial(_measure, name, choice, settings)) for name in choice.sites
     ]
-    placement = place(model, settings, budgets)
-    division = Division(model, placement.on_host)
+    placement = place(model, settings, budgets, choice.draft_site)
+    division = Division(model, placement.site_of)
     pools = pools_for(division, budgets)
     parts = Assembly(
         division, pools, settings, lambda event, /, **fields: None, lambda: 0.0, placement.pin(model, settings)
@@ -71,42 +72,54 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
 
     refusal = None
     try:
-        granted = output_tokens = arrival.grant(prompt_tokens, max_tokens)
+        granted = arrival.grant(prompt_tokens, max_tokens)
     except Unserved as error:
-        refusal, granted, chunk_tokens = str(error), 0, arrival.least_chunk_tokens
-        output_tokens = arrival.assured_tokens(prompt_tokens, max_tokens)
-        shapes = arrival.least_steps
+        refusal, granted, chunk_tokens, width = str(error), 0, arrival.least_chunk_tokens, 0
+        phases = _least_phases(parts, prompt_tokens, arrival.assured_tokens(prompt_tokens, max_tokens))
     else:
-        shapes, chunk_tokens = _rehearse_prefill(parts, prompt_tokens, settings.ubatch_size)
-    spans = {State.PREFILL: (prompt_tokens, shapes)}
-    if output_tokens > 1:  # Decoding peaks at its last step. The first token comes from prefill.
-        spans[State.DECODING] = (prompt_tokens + output_tokens - 1, shapes if refusal else {Shape(1, 1)})
-    phases = [_phase(state, pool, *span) for pool in pools for state, span in spans.items()]
+        phases, chunk_tokens, width = _rehearse(parts, prompt_tokens, max_tokens, settings)
+    depth_tokens, advice = parts.draft_limit() or (None, None)
     return Plan(
         fits=refusal is None,
         budget_bytes=pools[MAIN].ledger.budget_bytes,
         peak_bytes=max(sum(phase.items.values()) for phase in phases if phase.device == choice.name),
+        draft_width=width,
+        draft_depth_tokens=depth_tokens,
+        draft_advice=advice,
         max_prompt_tokens=arrival.max_prompt_tokens(max_tokens),
         prompt_tokens=prompt_tokens,
         max_tokens_granted=granted,
         chunk_tokens=chunk_tokens,
-        placement=placement.describe(model, choice.name),
+        placement=placement.describe(model, choice.sites),
         refusal=refusal,
         phases=phases,
     )
 
 
-def _phase(state: State, pool: MemoryPool, tokens: int, shapes: set[Shape]) -> Phase:
-    cost = pool.cost(1, ceil_div(tokens, PAGE_TOKENS), pool.dearest(shapes))
-    return Phase(state.value, pool.ledger.device, pool.itemised(cost))
+def _least_phases(parts: Assembly, prompt_tokens: int, output_tokens: int) -> list[Phase]:
+    # Decoding peaks at its last step. The first token comes from prefill.
+    spans = {State.PREFILL: prompt_tokens} | (
+        {State.DECODING: prompt_tokens + output_tokens - 1} if output_tokens > 1 else {}
+    )
+    return [
+        Phase(state.value, pool.ledger.device, pool.itemised(pool.cost(1, ceil_div(tokens, PAGE_TOKENS), shape)))
+        for pool in parts.pools
+        for shape in [pool.dearest(parts.arrival.least_steps)]
+        for state, tokens in spans.items()
+    ]
 
 
-def _measure(choice: Choice, settings: EngineSettings) -> Capacity:
+def _measure(name: str, choice: Choice, settings: EngineSettings) -> Capacity:
+    if name == "cpu":
+        return host_capacity()
     try:
-        with closing(open_device(choice, settings)) as device:
+        with closing(open_device(name, choice, settings)) as device:
             return device.capacity()
     except (StartupError, MemoryError, DeviceLost) as error:
-        raise StartupError(f"to plan without the device, give a size such as --memory 22GiB ({error})") from error
+        which = "" if name == choice.name else f"{name}="
+        raise StartupError(
+            f"to plan without the device, give a size such as --memory {which}22GiB ({error})"
+        ) from error
 
 
 class _Nobody:
@@ -115,23 +128,40 @@ class _Nobody:
     def started(self) -> None: ...
 
     def picked(self, job: Job, pick: Pick) -> bool:
-        return True
+        return False
 
     def ended(self, job: Job) -> None: ...
 
 
-def _rehearse_prefill(parts: Assembly, prompt_tokens: int, ubatch_size: int) -> tuple[set[Shape], int]:
-    """The shapes of its steps, and the largest chunk."""
-    machine, prompt = Machine("plan", 0.0), range(prompt_tokens)
-    job = Job(owner=_Nobody(), machine=machine, prompt=prompt, max_tokens=1, sampling=Sampling(), seed=0)
+def _rehearse(
+    parts: Assembly, prompt_tokens: int, max_tokens: int, settings: EngineSettings
+) -> tuple[list[Phase], int, int]:
+    """Each phase at its peak, the largest chunk, and the least width. Long runs of like steps are skipped."""
+    machine, prompt, scheduler = Machine("plan", 0.0), range(prompt_tokens), parts.scheduler
+    job = Job(owner=_Nobody(), machine=machine, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(), seed=0)
+    parts.hold_persistent_draft(settings)
     for pool in parts.pools:
+        pool.lease_standing()
         pool.lease_weights()
-    parts.scheduler.submit([job])
-    shapes, chunks = set(), []
-    while step := parts.scheduler.plan():
-        shapes.add(step.shape)
-        chunks.append(step.rows[job])
-        parts.scheduler.held()
-        parts.scheduler.land([Pick(0) for _ in step.sampled])
-        job.stored += max(job.unread - ubatch_size - 1, 0) // chunks[-1] * chunks[-1]  # These steps would be alike.
-    return shapes, max(chunks)
+    scheduler.submit([job])
+    peaks: list[dict[State, Mapping[str, int]]] = [{} for _ in parts.pools]
+    chunk_tokens = 0
+    while step := scheduler.plan():
+        scheduler.held()
+        for pool, peak in zip(parts.pools, peaks, strict=True):
+            if pool.ledger.leased_bytes >= sum(peak.get(machine.state, {}).values()):
+                peak[machine.state] = pool.itemised(pool.ledger.items, pool.rollback_bytes)
+        rows = step.rows[job]
+        chunk_tokens = max(chunk_tokens, rows)
+        scheduler.land([[Pick(0)] for _ in step.sampled])
+        if machine.state is State.PREFILL:
+            job.stored += max(job.unread - settings.ubatch_size - 1, 0) // rows * rows
+        elif machine.state is State.DECODING:
+            job.output += [0] * (job.room_tokens // REHEARSED_STEPS)
+            job.stored = job.length - 1
+    phases = [
+        Phase(state.value, pool.ledger.device, items)
+        for pool, peak in zip(parts.pools, peaks, strict=True)
+        for state, items in peak.items()
+    ]
+    return phases, chunk_tokens, job.draft.granted_width

@@ -3,13 +3,14 @@
 import hashlib
 import secrets
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from typing import Self
 
 import anyio
 
 from engine.errors import BadRequest, Unserved
-from engine.request import Delta, Event, Finish, Report, Request, Timings
+from engine.request import Delta, DraftUse, Event, Finish, Report, Request, Timings
 from engine.scheduling.job import Job, Pick
 from engine.text import TextStream, Tokenizer
 from statemachine import Event as Move
@@ -46,6 +47,7 @@ class Reply:
                 sampling=request.sampling,
                 seed=_seed(request.sampling.seed, index % request.n),
                 top_logprobs=request.top_logprobs,
+                draft_budget=request.draft_budget,
             )
             self._choices[job] = _Choice(index, TextStream(tokenizer, request.stop, starts_text=request.starts_text))
         self.jobs = list(self._choices)
@@ -93,6 +95,7 @@ class Reply:
                 prefill_tokens_per_s=_rate(first.prompt_tokens if first.output else first.stored, prefill_s),
                 decode_tokens_per_s=_rate(len(first.output) - 1, decode_s),  # The first token came from prefill.
             ),
+            draft=_together([job.draft for job in self.jobs]) if first.draft.requested_width else None,
         )
 
     # The scheduler's side.
@@ -147,6 +150,11 @@ def _seed(seed: int | None, answer: int) -> int:
     if seed is None:
         return secrets.randbits(64)
     return int.from_bytes(hashlib.blake2b(f"{seed:x}/{answer}".encode(), digest_size=8).digest())
+
+
+def _together(uses: Sequence[DraftUse]) -> DraftUse:
+    requested, granted, proposed, accepted = zip(*map(astuple, uses), strict=True)
+    return DraftUse(max(requested), min(granted), sum(proposed), sum(accepted))
 
 
 def _rate(tokens: int, seconds: float) -> float:

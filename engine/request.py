@@ -33,6 +33,7 @@ class Request:
     ignore_eos: bool = False
     starts_text: bool = False  # The answer begins a text, as a chat turn does, rather than continuing one.
     top_logprobs: int | None = None  # None reports no log-probabilities; 0 only each picked token's.
+    draft_budget: int | None = None  # The most drafted tokens that a step may verify. By default, `--budget`.
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,14 @@ class Timings:
     decode_tokens_per_s: float
 
 
+@dataclass
+class DraftUse:
+    requested_width: int
+    granted_width: int  # The least that memory allowed any step.
+    proposed: int = 0  # Tokens that were verified.
+    accepted: int = 0
+
+
 @dataclass(frozen=True)
 class Report:
     """What a request used and how it went. With several choices, `states` and `timings` are the first one's."""
@@ -82,3 +91,4 @@ class Report:
     max_tokens_granted: int  # The least of any choice.
     states: Sequence[str]
     timings: Timings
+    draft: DraftUse | None = None  # Of all choices, if any width was asked for.

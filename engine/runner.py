@@ -1,6 +1,7 @@
-"""Runs the scheduler's steps on the devices. Everything here blocks, so it is called off the event loop."""
+"""Puts memory behind leases, and runs programs on the devices. It blocks, so it is called off the event loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,21 +9,27 @@ from numpy.typing import NDArray
 from engine.backends.device import Bindings, Device
 from engine.files import ModelFile, Tensor
 from engine.files.blocks import BF16, F16
-from engine.memory.ledger import Item
-from engine.memory.pool import MemoryPool
+from engine.memory.ledger import Buffer, Item
+from engine.memory.pool import Holding, MemoryPool
 from engine.models.division import MAIN, Division
 from engine.programs.batch import Adjustment, Batch, Draw
 from engine.programs.operands import PANEL_ROWS, Matrix, Rows, Weight
-from engine.programs.program import Shape
-from engine.request import Logprob
-from engine.scheduling.job import Job, Pick, Step
+from engine.programs.program import Purpose, Shape
 
-REPEAT_WINDOW_TOKENS = 64
+
+class Feed(NamedTuple):
+    """One sequence's rows, as for `Batch.add_sequence`."""
+
+    holdings: Sequence[Holding]
+    stored: int
+    tokens: Sequence[int]
+    parents: Sequence[int] | None = None
+    advances: bool = True
 
 
 class Runner:
     def __init__(self, division: Division, pools: Sequence[MemoryPool], devices: Sequence[Device]) -> None:
-        self._model, self._division, self._pools, self._devices = division.model, division, pools, devices
+        self.model, self._division, self._pools, self._devices = division.model, division, pools, devices
         self._sites = list(zip(pools, devices, strict=True))
 
     def load(self, advance: Callable[[int], object] = lambda nbytes: None) -> None:
@@ -32,11 +39,7 @@ class Runner:
                 pool.lease_standing()
                 pool.lease_weights()
             self.back()
-            for pool, device in self._sites:
-                for index, group in pool.portion.weight_groups.items():
-                    for weight in group.weights:
-                        device.upload(weight, _slices(self._model.file, weight), pool.weights[index].buffer)
-                    advance(group.tensor_bytes)
+            self.fill(advance)
         except BaseException:
             for pool in self._pools:
                 pool.release_weights()
@@ -47,52 +50,67 @@ class Runner:
         for pool, device in self._sites:
             pool.ledger.back(device.allocate)
 
+    def fill(self, advance: Callable[[int], object] = lambda nbytes: None) -> None:
+        """Read in the weights that have been leased and backed since the last call."""
+        for pool, device in self._sites:
+            while pool.unloaded:
+                group = pool.portion.weight_groups[index := pool.unloaded[0]]
+                for weight in group.weights:
+                    device.upload(weight, _slices(group.file, weight), pool.weights[index].buffer)
+                del pool.unloaded[0]
+                advance(group.tensor_bytes)
+
     def bindings(self, site: int = MAIN) -> Bindings:
         pool = self._pools[site]
-        assert pool.scratch is not None
         weights = {index: lease.buffer for index, lease in pool.weights.items()}
         inputs = pool.standing.get(Item.INPUTS)
-        return Bindings(pool.scratch.buffer, weights, inputs.buffer if inputs else None)
+        return Bindings(self._scratch(site), weights, inputs.buffer if inputs else None)
 
-    def run(self, step: Step) -> list[Pick]:
-        shape, sampled = step.shape, step.sampled
-        self.run_segments(shape, [_batch(step, site) for site in range(len(self._sites))])
-        if not sampled:
-            return []
+    def batches(
+        self, feeds: Sequence[Feed], draws: Iterable[Draw], adjustments: Iterable[Adjustment] = ()
+    ) -> list[Batch]:
+        """One for each site. They differ only in the state that they point to."""
+        draws, adjustments = list(draws), list(adjustments)
+        batches = [Batch(draws=draws, adjustments=adjustments) for _ in self._sites]
+        for holdings, stored, tokens, parents, advances in feeds:
+            for batch, held in zip(batches, holdings, strict=True):
+                batch.add_sequence(held.pages, stored, tokens, parents, held.recurrent, advances=advances)
+        return batches
 
-        picks = []
-        tokens = self.read(shape, self._model.picks, range(len(sampled))).view(np.int32).tolist()
-        for output, (job, token) in enumerate(zip(sampled, tokens, strict=True)):
-            logprob = None
-            if job.top_logprobs is not None:
-                logits = self.read(shape, self._model.logits, range(output, output + 1))
-                logprob = _logprob(logits.view(np.float32), token, job.top_logprobs)
-            picks.append(Pick(token, logprob))
-        return picks
+    def shape_for(self, batches: Sequence[Batch], purpose: Purpose, admitted: Sequence[Shape]) -> Shape:
+        """The tightest, unless it needs more scratch than the one that was admitted, as a smaller one can on a card."""
+        tight = Shape.holding(len(batches[MAIN].rows), len(batches[MAIN].draws), purpose)
+        if all(pool.scratch and pool.scratch_bytes(tight) <= pool.scratch.nbytes for pool in self._pools):
+            return tight
+        return next(shape for shape in admitted if shape.purpose is purpose)
 
-    def run_segments(self, shape: Shape, batches: Sequence[Batch]) -> None:
-        """`batches` are one for each site, and differ only in the state that they point to."""
+    def run(self, shape: Shape, batches: Sequence[Batch], *, sequel: bool = False) -> None:
         bindings = [self.bindings(site) for site in range(len(batches))]
         live = Shape(len(batches[MAIN].rows), len(batches[MAIN].draws))
-        can_be_repeated = True
+        has_advanced = sequel and shape.purpose is Purpose.PLAIN and self.model.recurrent_bytes > 0
         try:
-            for site, program, imports in self._division.segments(shape):
-                for rows in imports:
+            for site, program, imports in self._division.segments(shape, sequel=sequel):
+                for rows, source in imports.items():
                     offset, nbytes = program.offsets[rows], live.rows_of(rows) * rows.row_bytes
-                    bindings[site].scratch.write(offset, bindings[1 - site].scratch.read(offset, nbytes))
+                    bindings[site].scratch.write(offset, bindings[source].scratch.read(offset, nbytes))
                 self._devices[site].run(program, bindings[site], batches[site])
-                can_be_repeated &= not self._pools[site].recurrent_bytes
+                has_advanced |= any(run.advances and run.recurrent for run in batches[site].runs)
         except MemoryError as error:
-            if can_be_repeated:
-                raise
-            raise RuntimeError("memory ran out in a step that had already advanced recurrent state") from error
+            if has_advanced:
+                raise RuntimeError("memory ran out in a step that had already advanced recurrent state") from error
+            raise
 
-    def read(self, shape: Shape, result: Rows, rows: range) -> NDArray[np.uint8]:
-        """Some rows of the logits or the picks of the step that has just run."""
-        scratch = self._pools[MAIN].scratch
-        assert scratch is not None
-        offset = self._model.program(shape).offsets[result] + rows.start * result.row_bytes
-        return scratch.buffer.read(offset, len(rows) * result.row_bytes)
+    def read(self, shape: Shape, result: Rows, rows: range) -> NDArray[Any]:
+        """Some rows of a result of the program that has just run."""
+        offset = self.model.program(shape).offsets[result] + rows.start * result.row_bytes
+        raw = self._scratch(self._division.home(shape, result)).read(offset, len(rows) * result.row_bytes)
+        dtype: np.dtype[Any] = result.format.value
+        return raw.view(dtype).reshape(len(rows), -1)
+
+    def write(self, shape: Shape, rows: Rows, values: NDArray[np.float32]) -> None:
+        """An input of the program that is about to run."""
+        offset = self.model.program(shape).offsets[rows]
+        self._scratch(self._division.home(shape, rows)).write(offset, values.ravel().view(np.uint8))
 
     def abandon(self) -> None:
         """The one call that does not block, and that may be made while a step runs."""
@@ -105,10 +123,17 @@ class Runner:
             pool.release_standing()
             device.close()
 
+    def _scratch(self, site: int) -> Buffer:
+        scratch = self._pools[site].scratch
+        assert scratch is not None
+        return scratch.buffer
+
 
 def _slices(file: ModelFile, weight: Weight) -> Iterable[NDArray[np.uint8]]:
     if isinstance(weight, Matrix):
-        return file.row_slices(weight.tensor, PANEL_ROWS)
+        whole, first_column = weight.cut_from or (weight.tensor, 0)
+        start, stop = map(weight.type.row_bytes, (first_column, first_column + weight.columns))
+        return (rows[:, start:stop] for rows in file.row_slices(whole, PANEL_ROWS))
     if not isinstance(weight.source, Tensor):
         return [weight.source.view(np.uint8)]
     return (_widened(raw, weight.source) for raw in file.row_slices(weight.source))
@@ -120,36 +145,3 @@ def _widened(raw: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
     if tensor.type is BF16:
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.uint8)
     return raw
-
-
-def _batch(step: Step, site: int) -> Batch:
-    batch = Batch()
-    for job, rows in step.rows.items():
-        held, tokens = job.holdings[site], job.tokens(job.stored, job.stored + rows)
-        batch.add_sequence(held.pages, job.stored, tokens, recurrent=held.recurrent)
-        if rows == job.unread:
-            first, how = len(batch.adjustments), job.sampling
-            batch.adjustments += _adjustments(job)
-            filters = (how.temperature, min(how.top_k, 2**31 - 1), how.top_p, how.min_p)
-            batch.draws.append(Draw(job.seed, len(batch.rows) - 1, *filters, first, len(batch.adjustments) - first))
-    return batch
-
-
-def _adjustments(job: Job) -> Iterator[Adjustment]:
-    how = job.sampling
-    recent = set(job.tokens(job.length - REPEAT_WINDOW_TOKENS, job.length) if how.repeat_penalty != 1 else ())
-    counts = job.output_counts if how.presence_penalty or how.frequency_penalty else {}
-    for token in {*recent, *counts, *how.logit_bias}:
-        shift = how.logit_bias.get(token, 0.0)
-        if token in counts:
-            shift -= how.presence_penalty + how.frequency_penalty * counts[token]
-        yield Adjustment(token, how.repeat_penalty if token in recent else 1.0, shift)
-
-
-def _logprob(logits: NDArray[np.float32], token: int, top: int) -> Logprob:
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    top = min(top, len(logprobs))
-    likeliest = np.argpartition(-logprobs, top - 1)[:top].tolist() if top else []
-    ranked = sorted(likeliest, key=lambda other: (-logprobs[other], other))
-    return Logprob(token, float(logprobs[token]), [Logprob(other, float(logprobs[other])) for other in ranked])

@@ -12,15 +12,18 @@ from anyio.abc import TaskGroup
 from engine.assembly import Assembly
 from engine.backends.choice import choose_device
 from engine.errors import DeviceLost, ModelFileError, StartupError
-from engine.files.progress import progress_bar
 from engine.files.split import model_name
 from engine.reply import Reply
 from engine.request import Request
 from engine.runner import Runner
 from engine.scheduling.job import Exit, Step
 from engine.settings import EngineSettings
-from engine.startup import announce, prepare
+from engine.speculation.choice import proposer_for
+from engine.speculation.pace import Pace
+from engine.speculation.speculator import Speculator
+from engine.startup import announce, load_weights, prepare
 from engine.status import Status, take_status
+from engine.stepper import Stepper
 from engine.text import ChatTemplate, Tokenizer
 from statemachine import Event
 
@@ -43,7 +46,8 @@ class Engine:
         self.max_ctx = parts.arrival.max_ctx
         self.max_prompt_tokens = parts.arrival.max_prompt_tokens()
         self._settings, self._parts, self._scheduler = settings, parts, parts.scheduler
-        self._runner = runner
+        self._runner, clock_s = runner, parts.trace.clock_s
+        self._stepper = Stepper(runner, Speculator(proposer_for(runner), Pace(), clock_s), clock_s)
         self._replies: set[Reply] = set()
 
     @classmethod
@@ -57,8 +61,7 @@ class Engine:
                 runner = Runner(parts.division, parts.pools, prepared.devices)
                 on_failure.callback(runner.close)
                 engine = cls(settings, parts, runner)
-                with progress_bar(sum(pool.tensor_bytes for pool in parts.pools), "loading") as advance:
-                    runner.load(advance)
+                load_weights(prepared, runner)
             except MemoryError as error:
                 cause = f"the memory of {' or '.join(choice.sites)} is not free ({error})"
                 raise StartupError(f"{settings.model}: {cause}: stop other programs that use it") from error
@@ -136,7 +139,7 @@ class Engine:
             if not all(pool.ledger.all_backed for pool in self._parts.pools):
                 await anyio.to_thread.run_sync(self._runner.back, limiter=device_thread)
             self._scheduler.held()
-            picks = await anyio.to_thread.run_sync(self._runner.run, step, limiter=device_thread)
+            picks = await anyio.to_thread.run_sync(self._stepper.run, step, limiter=device_thread)
         except MemoryError as error:
             self._scheduler.starve(str(error))
         except InterruptedError:

@@ -6,6 +6,8 @@ from typing import Literal
 from engine.programs.caching import CacheType, Caching
 
 CacheTypeName = Literal["f16", "q8_0", "q4_0", "tq3_0"]
+NGRAM, MTP = "ngram", "mtp"
+MOST_DRAFT_TOKENS = 255
 ALL_LAYERS = 99  # As llama.cpp's users write it, however many there are.
 
 
@@ -33,9 +35,25 @@ class EngineSettings:
     n_gpu_layers: int | None = None  # The last ones.
     n_cpu_moe: int | None = None  # The routed experts of this many layers stay on the host: the first ones.
     cpu_moe: bool = False  # All of them do.
+    draft: str = NGRAM  # Or MTP, or a draft model, named as `model` is.
+    no_draft: bool = False
+    budget: int = 15  # The most drafted tokens that a step may verify. With a stream's own, that is 16 rows.
+    draft_residency: Literal["auto", "persistent", "request-scoped"] = "auto"
+    draft_device: str = "auto"  # Which is the target's.
+    draft_gpu: int | None = None
+    draft_rope_base: float | None = None  # These two correct a block draft's file.
+    draft_window: int | None = None
     max_running: int = 16
     max_queue: int = 256
     queue_timeout: float = 240.0  # Seconds; under the 300 after which common clients give up.
+
+    @property
+    def speculates(self) -> bool:
+        return self.budget > 0 and not self.no_draft
+
+    @property
+    def has_draft_model(self) -> bool:
+        return self.speculates and self.draft != NGRAM
 
     @property
     def placement_flags(self) -> list[str]:

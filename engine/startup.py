@@ -1,9 +1,9 @@
-"""From settings to open devices and a model that is known to fit them. No weight is loaded here."""
+"""From settings to open devices and a model that is known to fit them. Only then are weights loaded."""
 
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import structlog
@@ -13,13 +13,16 @@ from engine.backends.choice import Choice, open_device
 from engine.backends.cpu.device import CpuDevice
 from engine.backends.device import Device
 from engine.errors import NoRoom
+from engine.files.progress import progress_bar
 from engine.memory.budget import Budget, budget_of
 from engine.memory.host import host_capacity
 from engine.models.division import HOST, MAIN, Division
 from engine.models.model import Model, open_model
+from engine.models.parts import Role
 from engine.placement import Placement, place, pools_for
-from engine.programs.program import Shape
-from engine.settings import EngineSettings
+from engine.programs.program import Purpose, Shape
+from engine.runner import Runner
+from engine.settings import NGRAM, EngineSettings
 from engine.units import format_bytes
 
 log = structlog.get_logger()
@@ -38,24 +41,40 @@ class Prepared:
 
 
 def prepare(settings: EngineSettings, choice: Choice, on_failure: ExitStack) -> Prepared:
-    devices = [on_failure.enter_context(closing(open_device(choice, settings)))]
+    def opened(name: str) -> Device:
+        return on_failure.enter_context(closing(open_device(name, choice, settings)))
+
+    others = [name for name in choice.sites[MAIN + 1 :] if name != "cpu"]
+    by_name = {name: opened(name) for name in (choice.name, *others)}
     model = open_model(settings)
-    devices[MAIN].warm_up(model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS)
-    capacities = {"cpu": host_capacity(), choice.name: devices[MAIN].capacity()}
+    purposes = [Purpose.PLAIN, *[Purpose.DRAFT] * bool(model.draft)]
+    programs = [model.program(Shape(rows, rows, purpose)) for purpose in purposes for rows in WARM_UP_ROWS]
+    for device in by_name.values():
+        device.warm_up(replace(each, ops=(*each.ops, *model.listing(each.shape).sequel)) for each in programs)
+    capacities = {"cpu": host_capacity()} | {name: device.capacity() for name, device in by_name.items()}
     budgets = [
-        budget_of(settings, name, choice.name, partial(capacities.__getitem__, name)).within(capacities[name])
+        budget_of(settings, name, choice.sites, partial(capacities.__getitem__, name)).within(capacities[name])
         for name in choice.sites
     ]
-    placement = place(model, settings, budgets)
-    division = Division(model, placement.on_host)
+    placement = place(model, settings, budgets, choice.draft_site)
+    division = Division(model, placement.site_of)
     pools = pools_for(division, budgets)
     parts = Assembly(division, pools, settings, log.info, time.monotonic, placement.pin(model, settings))
-    if len(parts.pools) > HOST:  # Looking up a few embeddings is not worth waking threads for.
-        threads = settings.threads if placement.layers or placement.expert_layers else 1
-        devices.append(on_failure.enter_context(closing(CpuDevice(threads))))
+    if "cpu" in choice.sites[MAIN + 1 : len(pools)]:  # Looking up a few embeddings is not worth waking threads for.
+        computes = placement.layers or placement.expert_layers or placement.draft_site == HOST
+        by_name["cpu"] = on_failure.enter_context(closing(CpuDevice(settings.threads if computes else 1)))
+    devices = [by_name[name] for name in choice.sites[: len(pools)]]
     prepared = Prepared(settings, choice, placement, budgets[: len(devices)], parts, devices)
     _require_room(prepared, model)
     return prepared
+
+
+def load_weights(prepared: Prepared, runner: Runner) -> None:
+    parts = prepared.parts
+    parts.hold_persistent_draft(prepared.settings)
+    groups = [each for each in parts.model.weight_groups if each.role is not Role.DRAFT or parts.scheduler.holds_draft]
+    with progress_bar(sum(group.tensor_bytes for group in groups), "loading") as advance:
+        runner.load(advance)
 
 
 def announce(prepared: Prepared, name: str) -> None:
@@ -70,12 +89,15 @@ def announce(prepared: Prepared, name: str) -> None:
         model=name,
         device=prepared.devices[MAIN].description,
         why=prepared.choice.reason,
-        placement=prepared.placement.describe(parts.model, prepared.choice.name),
+        placement=prepared.placement.describe(parts.model, prepared.choice.sites),
+        draft=parts.model.draft.kind if parts.model.draft else NGRAM if settings.speculates else "none",
         weights=format_bytes(main.tensor_bytes),
         budget=format_bytes(main.ledger.budget_bytes),
         max_ctx=max_ctx,
         max_prompt_tokens=max_prompt_tokens,
     )
+    if limit := parts.draft_limit():
+        log.info("notice", message=limit[1])
     if settings.lossy:
         log.warning("lossy", message="these settings change the model's answers", **settings.lossy)
     if max_prompt_tokens < max_ctx:

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.assembly import Assembly
+from engine.files.split import model_name
 from engine.memory.pool import MemoryPool
+from engine.models.division import MAIN
 from statemachine import TRANSITIONS
 
 
@@ -47,7 +49,7 @@ class Status:
 
 def _memory_status(pool: MemoryPool) -> MemoryStatus:
     ledger = pool.ledger
-    items = pool.itemised(ledger.items)
+    items = pool.itemised(ledger.items, pool.rollback_bytes)
     return MemoryStatus(ledger.device, ledger.budget_bytes, ledger.leased_bytes, ledger.peak_bytes, items)
 
 
@@ -55,9 +57,12 @@ def take_status(parts: Assembly, name: str, lossy: Mapping[str, str | int]) -> S
     now_s = parts.trace.clock_s()
     jobs = [*parts.scheduler.running, *parts.scheduler.waiting]
     counts = Counter(job.machine.state for job in jobs)
+    models = [ModelStatus(name, "target", resident=bool(parts.pools[MAIN].weights))]
+    if draft := parts.model.draft:
+        models.append(ModelStatus(model_name(draft.parts.file.path), "draft", resident=parts.scheduler.holds_draft))
     return Status(
         memory=[_memory_status(pool) for pool in parts.pools],
-        models=[ModelStatus(name, "target", resident=all(pool.weights for pool in parts.pools))],
+        models=models,
         requests={state.value: counts[state] for state in TRANSITIONS},
         live=[
             LiveRequest(

@@ -49,6 +49,7 @@ def _fresh_prompt(client: Client, tokens: int) -> list[int]:
 def _arrival_times(client: Client, prompt: Sequence[int], output_tokens: int) -> list[float]:
     # Text cannot be counted, since a token may have none; log-probabilities come one for each token.
     body = {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0, "logprobs": 0}
+    body["draft_budget"] = 0  # The answer to nonsense often repeats itself, which would flatter a draft.
     times: list[float] = []
     with client.stream("/v1/completions", body) as chunks:
         for chunk in chunks:

@@ -55,7 +55,10 @@ def _show(result: Plan) -> None:
             f"Fits: a prompt of {result.prompt_tokens:,} tokens, read {result.chunk_tokens:,} at a time, and "
             f"{result.max_tokens_granted:,} of output peak at {format_bytes(result.peak_bytes)} "
             f"of {format_bytes(result.budget_bytes)}.\n"
-            f"The longest prompt that fits is {result.max_prompt_tokens:,} tokens."
+            f"The longest prompt that fits is {result.max_prompt_tokens:,} tokens.\n"
+            f"Each step has room to verify {result.draft_width} drafted tokens."
         )
     else:
         print(f"Does not fit: {result.refusal}")
+    if result.draft_advice:
+        print(f"Note: {result.draft_advice}.")

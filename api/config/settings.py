@@ -8,7 +8,7 @@ from typing import Literal
 from api import ranges
 from api.config import values
 from api.config.arguments import Flag
-from engine import EngineSettings, MemoryLimit, Sampling
+from engine import MOST_DRAFT_TOKENS, EngineSettings, MemoryLimit, Sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +68,10 @@ def _gpu_layers(text: str) -> int | None:
         raise ValueError("expected a number of layers, all or auto") from None
 
 
+def _draft(text: str) -> str:
+    return word if (word := text.strip().lower()) in ("ngram", "mtp") else values.path(text)
+
+
 _cache_type = values.one_of("f16", "q8_0", "q4_0", "tq3_0")
 
 CONFIG = Flag("--config", "FILE", values.path, "A TOML file of settings")
@@ -106,6 +110,17 @@ FLAGS = (
     Flag("--cpu-moe", "", values.switch, "Keep all routed experts on the host"),
     Flag("--n-cpu-moe", "N", values.count(0), "Keep the routed experts of the first N layers on the host",
          "as few as fit"),
+
+    Flag("--draft", "DRAFT", _draft, "`ngram`, `mtp`, or a draft model, named as MODEL is", "ngram"),
+    Flag("--no-draft", "", values.switch, "Do not speculate, and load no draft"),
+    Flag("--budget", "N", values.count(0, MOST_DRAFT_TOKENS),
+         "The most drafted tokens that a step may verify; 0 is `--no-draft`", "15"),
+    Flag("--draft-residency", "POLICY", values.one_of("auto", "persistent", "request-scoped"),
+         "When a draft model is loaded: `auto`, `persistent` or `request-scoped`", "auto"),
+    Flag("--draft-device", "DEVICE", values.device, "Where a draft model runs", "with the target"),
+    Flag("--draft-gpu", "N", values.count(0), "The same, as a card's number", "with the target"),
+    Flag("--draft-rope-base", "X", values.within(ranges.RopeBase), "Corrects a DFlash or DSpark file", "the file's"),
+    Flag("--draft-window", "N", values.count(0), "Corrects its sliding window; 0 is none", "the file's"),
 
     Flag("--temp", "X", values.within(ranges.Temperature), "Sampling temperature; 0 is greedy", "1"),
     Flag("--top-k", "N", values.within(ranges.TopK), "Keep the N likeliest tokens; 0 keeps all", "0"),

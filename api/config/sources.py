@@ -34,8 +34,9 @@ def configure(command_line: Sequence[Given], environment: Mapping[str, str]) -> 
     values = _read(_variables(environment, notices), notices) | _read(command_line, notices)
     if file := values.pop(CONFIG.field, None):
         from_file = _read(_keys(Path(file)), notices)
-        if "model" in from_file and not from_file["model"].startswith("hf:"):
-            from_file["model"] = str(Path(file).parent / from_file["model"])
+        for key in from_file.keys() & {"model", "draft"}:
+            if not from_file[key].startswith("hf:") and (key == "model" or from_file[key] not in ("ngram", "mtp")):
+                from_file[key] = str(Path(file).parent / from_file[key])
         values = from_file | values
     if "model" not in values:
         raise UsageError("no model given: name a GGUF file, a safetensors folder or hf:owner/repo[:QUANT]")

@@ -3,7 +3,8 @@
 None may pretend: a flag is ignored only where that cannot change an answer, and then with a notice.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from api.config.arguments import Given, Takes
 from api.errors import UsageError
@@ -25,6 +26,7 @@ class Ignored:
     names: str
     why: str
     takes: Takes = Takes.VALUE
+    unless: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # Values that do mean a flag and its value.
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Lacking:
     takes: Takes = Takes.VALUE
 
 
-_NO_DRAFTS = "this version has no speculative decoding"
+_SPEC_TYPES = {"none": ("--no-draft", ""), "mtp": ("--draft", "mtp"), "draft-mtp": ("--draft", "mtp")}
 _NO_COMPRESSION = "this version does not compress prompts"
 _NO_CACHE = "this version has no prefix cache"
 _NO_PAGE = "this version has no web page"
@@ -60,6 +62,10 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Alias("-ngl --gpu-layers", "--n-gpu-layers"),
     Alias("-cmoe", "--cpu-moe", takes=Takes.NOTHING),
     Alias("-ncmoe", "--n-cpu-moe"),
+    Alias("-md --model-draft --spec-draft-model", "--draft"),
+    Alias("-hfd -hfrd --hf-repo-draft", "--draft", prefix="hf:"),
+    Alias("--spec-draft-n-max --draft-max --ddtree-budget", "--budget"),
+    Alias("-devd --spec-draft-device --device-draft", "--draft-device"),
     Alias("--temperature", "--temp"),
     Alias("--repetition-penalty", "--repeat-penalty"),
     Ignored("-b --batch-size", "--ubatch-size bounds a step"),
@@ -78,10 +84,10 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Ignored("--sleep-idle-seconds", "this version keeps the model loaded"),
     Ignored("-ot --override-tensor", "--n-gpu-layers and --n-cpu-moe choose what stays on the host"),
     Ignored("-sm --split-mode -ts --tensor-split", "a model runs on one card"),
-    Ignored("--draft -md --model-draft --spec-draft-model --spec-type --draft-residency", _NO_DRAFTS),
-    Ignored("--budget --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min --draft-max --draft-min", _NO_DRAFTS),
-    Ignored("--draft-gpu --draft-device -devd --spec-draft-device -ngld --spec-draft-ngl", _NO_DRAFTS),
-    Ignored("--no-draft --draft-feature-mirror", _NO_DRAFTS, Takes.NOTHING),
+    Ignored("--spec-type", "the kind of a draft is read from its file", unless=_SPEC_TYPES),
+    Ignored("--spec-draft-n-min --spec-draft-p-min --draft-min --draft-p-min", "Parkade measures what pays"),
+    Ignored("-ngld --spec-draft-ngl", "a draft is all on one device", unless={"0": ("--draft-device", "cpu")}),
+    Ignored("--draft-feature-mirror", "a draft keeps no features", Takes.NOTHING),
     Ignored("--prefill-drafter --prefill-threshold --prefill-keep-ratio", _NO_COMPRESSION),
     Ignored("-cram --cache-ram --cache-reuse -ctxcp --ctx-checkpoints", _NO_CACHE),
     Ignored("--no-prefix-cache --cache-prompt --no-cache-prompt", _NO_CACHE, Takes.NOTHING),
@@ -106,6 +112,8 @@ def translate(given: Given, notices: list[str]) -> Given | None:
     match SPELLINGS.get(given.name):
         case Alias(flag=flag, prefix=prefix, automatic=automatic):
             return None if value in automatic else Given(flag, prefix + given.text.removeprefix(prefix), given.where)
+        case Ignored(unless=unless) if value in unless:
+            return Given(*unless[value], given.where)
         case Ignored(why=why):
             notices.append(f"{given.where} is ignored: {why}")
         case Lacking(feature=feature, off=off) if value in off:

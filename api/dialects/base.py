@@ -54,4 +54,5 @@ def data_event(payload: object) -> bytes:
 
 
 def parkade_object(report: Report) -> dict[str, object]:
-    return {"states": report.states, "max_tokens_granted": report.max_tokens_granted, "timings": report.timings}
+    always = {"states": report.states, "max_tokens_granted": report.max_tokens_granted, "timings": report.timings}
+    return always | ({"draft": report.draft} if report.draft else {})

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from api import ranges
-from engine import BadRequest, Request, Sampling
+from engine import MOST_DRAFT_TOKENS, BadRequest, Request, Sampling
 
 MAX_CHOICES = 128  # Prompts times `n`.
 MAX_STOP_STRINGS = 32
@@ -36,6 +36,7 @@ class OpenAIBody(Struct, kw_only=True):
     max_completion_tokens: TokenLimit | None = None
     stop: _StopString | Annotated[list[_StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     ignore_eos: bool | None = None
+    draft_budget: Annotated[int, Meta(ge=0, le=MOST_DRAFT_TOKENS)] | None = None
 
     temperature: ranges.Temperature | None = None
     top_k: ranges.TopK | None = None
@@ -76,6 +77,7 @@ class OpenAIBody(Struct, kw_only=True):
             stop=[text for text in stop if text],
             ignore_eos=bool(self.ignore_eos),
             top_logprobs=top_logprobs,
+            draft_budget=self.draft_budget,
         )
 
     def _refuse_what_is_lacking(self) -> None:

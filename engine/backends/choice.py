@@ -18,11 +18,16 @@ INSTALL_CUPY = "install Parkade's cuda13 extra (driver 580 or later) or cuda12 e
 class Choice(NamedTuple):
     name: str  # `cpu` or `cuda:N`.
     reason: str
+    draft_device: str | None = None  # If a draft is to be elsewhere.
 
     @property
     def sites(self) -> list[str]:
         """The devices that may each hold a part of the model."""
-        return list(dict.fromkeys((self.name, "cpu")))
+        return list(dict.fromkeys((self.name, "cpu", self.draft_device or self.name)))
+
+    @property
+    def draft_site(self) -> int:
+        return self.sites.index(self.draft_device or self.name)
 
 
 def footprint_of(device: str) -> Footprint:
@@ -31,6 +36,16 @@ def footprint_of(device: str) -> Footprint:
 
 def choose_device(settings: EngineSettings) -> Choice:
     """A device that is named is taken on trust, so that a card can be planned for without being present."""
+    choice, device = _choose_main_device(settings), settings.draft_device
+    card = f"cuda:{settings.draft_gpu or 0}"
+    if settings.draft_gpu is not None and device not in ("auto", "cuda", card):
+        raise StartupError(f"--draft-device {device} and --draft-gpu {settings.draft_gpu} name different devices")
+    if not settings.has_draft_model or (device == "auto" and settings.draft_gpu is None):
+        return choice
+    return choice._replace(draft_device=card if device in ("auto", "cuda") else device)
+
+
+def _choose_main_device(settings: EngineSettings) -> Choice:
     device, card = settings.device, f"cuda:{settings.target_gpu or 0}"
     if settings.target_gpu is not None and device.startswith("cuda:") and device != card:
         raise StartupError(f"--device {device} and --target-gpu {settings.target_gpu} name different cards")
@@ -47,11 +62,13 @@ def choose_device(settings: EngineSettings) -> Choice:
     return Choice("cpu", obstacle) if obstacle else Choice(card, "it is the first CUDA card")
 
 
-def open_device(choice: Choice, settings: EngineSettings) -> Device:
-    if choice.name == "cpu":
+def open_device(name: str, choice: Choice, settings: EngineSettings) -> Device:
+    if name == "cpu":
         return CpuDevice(settings.threads)
-    ordinal = int(choice.name.removeprefix("cuda:"))
+    ordinal = int(name.removeprefix("cuda:"))
     if obstacle := _cuda_obstacle(ordinal):
+        if name != choice.name:
+            raise StartupError(f"the draft cannot be on {name}: {obstacle}; or use --draft-device cpu")
         flag = f"--device {settings.device}" if settings.target_gpu is None else f"--target-gpu {settings.target_gpu}"
         raise StartupError(f"{flag}: {obstacle}; or use --device cpu")
     from engine.backends.cuda.device import CudaDevice

@@ -16,7 +16,7 @@ OPERANDS = ("x", "other", "third", "weight", "out", "blocks")
 
 class Kind(IntEnum):
     EMBED, ANGLES, NORM, QUANTISE, PRODUCT, ROTATE, STORE, ATTEND, GATE, SELECT, SAMPLE = range(11)
-    TURN_HEADS, GATE_HEADS, GATED_NORM, CONVOLVE, DELTA_RULE, ROUTE, DISPATCH, EXPERT_PRODUCT, MIX = range(11, 20)
+    TURN_HEADS, GATE_HEADS, GATED_NORM, CONVOLVE, DELTA_RULE, ROUTE, DISPATCH, EXPERT_PRODUCT, MIX, RANK = range(11, 21)
 
 
 class Operand(ctypes.Structure):
@@ -31,7 +31,7 @@ class Op(ctypes.Structure):
         ("scalar", c_float),
         ("kv_offset", c_int64),
         ("recurrent_offset", c_int64),
-        *((name, c_int32) for name in ("turning", "taps", "experts", "experts_used", "expert_rows")),
+        *((name, c_int32) for name in ("turning", "taps", "experts", "experts_used", "expert_rows", "sees_ahead")),
         *((name, Operand) for name in OPERANDS),
     )
 
@@ -67,6 +67,7 @@ def record(program: Program, op: ops.Op) -> Op:
             made.kv_heads, made.head_dim, made.kv_offset = kv.heads, kv.head_dim, kv.offset
             made.key_bits, made.value_bits = kv.caching.keys.value, kv.caching.values.value
             made.window_tokens = kv.caching.window_tokens or NO_WINDOW_TOKENS
+            made.sees_ahead = kv.caching.sees_ahead
         for name, value in settings.items():
             setattr(made, name, value)
         return made
@@ -102,6 +103,8 @@ def record(program: Program, op: ops.Op) -> Op:
             return make(Kind.SELECT, op.x)
         case ops.Sample():
             return make(Kind.SAMPLE, op.logits, op.work)
+        case ops.Rank():
+            return make(Kind.RANK, op.logits)
         case ops.TurnHeads():
             sizes = {"head_dim": op.head_dim, "turning": op.angles.width}
             return make(Kind.TURN_HEADS, op.x, op.angles, op.weight, None, scalar=op.epsilon, **sizes)

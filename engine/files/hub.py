@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from engine.files.cache import require_space
 from engine.files.convert import checkpoint, convert_once, describe_model, target_type
 from engine.files.defects import Defect
+from engine.files.drafts.checkpoints import is_block_draft
 from engine.files.progress import announce
 from engine.files.split import part_names
 
@@ -77,6 +78,16 @@ def fetch_model(repository: Repository, quant: str | None, convert_to: str | Non
     if convert_to:
         raise Defect("the repository has no safetensors checkpoint to convert; choose a GGUF file with :QUANT")
     raise Defect(_why_none_chosen(ggufs, quant))
+
+
+def fetch_block_draft(repository: Repository) -> bool:
+    """Download the checkpoint, if it is one of a DFlash or DSpark draft."""
+    if not checkpoint.is_among(repository.file_bytes):
+        return False
+    repository.download(file for file in (checkpoint.CONFIG, checkpoint.SHARD_INDEX) if file in repository.file_bytes)
+    if found := is_block_draft(repository.folder):
+        repository.download(checkpoint.weight_files(repository.folder))
+    return found
 
 
 def _fetch_checkpoint(repository: Repository, type_name: str | None) -> Path:

@@ -32,9 +32,9 @@ class ModelFile:
     tensors: Mapping[str, Tensor]
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._parts = open_parts(Path(path))
-        self.path, self.metadata = self._parts[0].path, self._parts[0].metadata
-        self.tensors = joined_tensors(self._parts)
+        parts = open_parts(Path(path))
+        self.path, self.metadata, self.tensors = parts[0].path, parts[0].metadata, joined_tensors(parts)
+        self.mappings = [part.data for part in parts]
 
     def integer(self, key: str, default: int | Default = REQUIRED) -> int | Default:
         return self._get(key, default, "an integer", lambda value: value if type(value) is int else None)
@@ -65,7 +65,7 @@ class ModelFile:
         """
         row_bytes = tensor.type.row_bytes(tensor.shape[-1])
         step_bytes = max(1, SLICE_BYTES // (row_bytes * multiple_of)) * multiple_of * row_bytes
-        data, end = self._parts[tensor.part].data, tensor.offset + tensor.nbytes
+        data, end = self.mappings[tensor.part], tensor.offset + tensor.nbytes
         for start in range(tensor.offset, end, step_bytes):
             stop = min(start + step_bytes, end)
             try:

@@ -1,6 +1,6 @@
 """From `--memory` to a budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from engine.errors import StartupError
@@ -33,13 +33,13 @@ class Budget:
         return replace(Budget.of_free(self.device, capacity), asked_bytes=self.nbytes)
 
 
-def budget_of(settings: EngineSettings, device: str, main_device: str, measure: Callable[[], Capacity]) -> Budget:
+def budget_of(settings: EngineSettings, device: str, sites: Sequence[str], measure: Callable[[], Capacity]) -> Budget:
     """`measure` is called only if the budget is not given as a size."""
-    amounts = {}
+    amounts, main_device = {}, sites[0]
     for limit in settings.memory:
         named = {None: main_device, "cuda": "cuda:0" if main_device == "cpu" else main_device}.get(limit.device)
         named = named or limit.device
-        if named not in (main_device, "cpu"):
+        if named not in sites:
             raise StartupError(f"--memory names {limit.device}, but the model runs on {main_device}")
         amounts[named] = limit.amount
     if (amount := amounts.get(device)) is None:

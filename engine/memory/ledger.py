@@ -17,6 +17,7 @@ from engine.units import format_bytes, round_up
 
 class Item(StrEnum):
     TARGET = "target"
+    DRAFT = "draft"
     KV = "kv"
     RECURRENT = "recurrent"
     SCRATCH = "scratch"

@@ -1,16 +1,17 @@
 """One model's memory on one device: weights, sequence state and scratch, and what any step would cost in them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from engine.memory.footprint import Footprint
 from engine.memory.ledger import Item, Lease, Ledger, Shortfall
 from engine.memory.pages import Page, PagePool
 from engine.models.division import MAIN, Division
-from engine.programs.program import Shape
+from engine.models.parts import Role
+from engine.programs.program import Purpose, Shape
 
 
-@dataclass
+@dataclass(eq=False)
 class Holding:
     """One sequence's state on one device."""
 
@@ -31,39 +32,59 @@ class MemoryPool:
             item: ledger.charge(nbytes) for item, nbytes in footprint.standing(portion.op_count).items()
         }
         self._scratch_sizes: dict[Shape, int] = {}
+        self.unloaded: list[int] = []  # The groups whose leases are still to be filled.
+        self.rollback_bytes = 0  # Of the scratch that is held.
         groups = portion.weight_groups.values()
-        self.weight_bytes = sum(ledger.charge(group.nbytes) for group in groups)
-        self.tensor_bytes = sum(group.tensor_bytes for group in groups)
+        self.weight_bytes = sum(ledger.charge(group.nbytes) for group in groups if not group.role.is_draft)
+        self.tensor_bytes = sum(group.tensor_bytes for group in groups if not group.role.is_draft)
+        self._context_bytes, self._draft_bytes = (
+            sum(ledger.charge(group.nbytes) for group in groups if group.role is role)
+            for role in (Role.DRAFT_CONTEXT, Role.DRAFT)
+        )
+        self._tape_sizes: dict[Shape, int] = {}
         self.recurrent_bytes = ledger.charge(portion.recurrent_bytes)  # For each sequence, however long.
 
     def scratch_bytes(self, shape: Shape) -> int:
         if shape not in self._scratch_sizes:
-            programs = (each.program for each in self._division.segments(shape) if each.site == self._site)
+            segments = (*self._division.segments(shape), *self._division.segments(shape, sequel=True))
+            programs = (each.program for each in segments if each.site == self._site)
             sizes = (program.scratch_bytes + self._footprint.workspace_bytes(program) for program in programs)
             self._scratch_sizes[shape] = self.ledger.charge(max(sizes, default=1))
         return self._scratch_sizes[shape]
 
+    def tape_bytes(self, shape: Shape) -> int:
+        """The part of the scratch that is kept for rolling back."""
+        if shape not in self._tape_sizes:
+            tape = self._division.model.listing(shape).carried if shape.purpose is Purpose.VERIFY else ()
+            here = (rows for rows in tape if self._division.home(shape, rows) == self._site)
+            self._tape_sizes[shape] = sum(map(shape.nbytes, here))
+        return self._tape_sizes[shape]
+
     def dearest(self, shapes: Iterable[Shape]) -> Shape:
         return max(sorted(shapes), key=self.scratch_bytes)
 
-    def cost(self, sequences: int, pages: int, shape: Shape) -> dict[Item, int]:
+    def cost(self, sequences: int, pages: int, shape: Shape, with_draft: bool = False) -> dict[Item, int]:
         """All that is held while a step of this shape runs, with this many sequences and pages live."""
+        has_draft = self._context_bytes or self._draft_bytes
         return {
             Item.TARGET: self.weight_bytes,
+            **({Item.DRAFT: self._context_bytes + self._draft_bytes * with_draft} if has_draft else {}),
             Item.KV: self.pages.bytes_for(pages),
             **({Item.RECURRENT: sequences * self.recurrent_bytes} if self.recurrent_bytes else {}),
             Item.SCRATCH: self.scratch_bytes(shape),
             **self._standing_sizes,
         }
 
-    def shortfall(self, sequences: int, pages: int, shape: Shape) -> Shortfall | None:
-        return self.ledger.shortfall(self.cost(sequences, pages, shape))
+    def shortfall(self, sequences: int, pages: int, shape: Shape, with_draft: bool = False) -> Shortfall | None:
+        return self.ledger.shortfall(self.cost(sequences, pages, shape, with_draft))
 
-    def itemised(self, items: Mapping[Item, int]) -> dict[str, int]:
-        """For people, who know a model by the size of its tensors: what padding and rounding add is set apart."""
+    def itemised(self, items: Mapping[Item, int], rollback_bytes: int = 0) -> dict[str, int]:
+        """For people. They know a model by the size of its tensors, so padding is set apart; and so is the tape."""
         rounding_bytes = max(items.get(Item.TARGET, 0) - self.tensor_bytes, 0)
-        named = {item.value: nbytes - rounding_bytes * (item is Item.TARGET) for item, nbytes in items.items()}
-        return {name: nbytes for name, nbytes in (named | {"rounding": rounding_bytes}).items() if nbytes}
+        apart = {Item.TARGET: rounding_bytes, Item.SCRATCH: rollback_bytes}
+        named = {item.value: nbytes - apart.get(item, 0) for item, nbytes in items.items()}
+        named |= {"rollback": rollback_bytes, "rounding": rounding_bytes}
+        return {name: nbytes for name, nbytes in named.items() if nbytes}
 
     def lease_standing(self) -> None:
         for item, nbytes in self._standing_sizes.items():
@@ -75,13 +96,18 @@ class MemoryPool:
             self.ledger.release(self.standing.popitem()[1])
 
     def lease_weights(self) -> None:
-        groups = self.portion.weight_groups
-        leases = self.ledger.take(Item.TARGET, [group.nbytes for group in groups.values()])
-        self.weights = dict(zip(groups, leases, strict=True))
+        """All that every step needs."""
+        self._lease_groups(Item.TARGET, lambda role: not role.is_draft)
+        self._lease_groups(Item.DRAFT, lambda role: role is Role.DRAFT_CONTEXT)
 
     def release_weights(self) -> None:
-        while self.weights:
-            self.ledger.release(self.weights.popitem()[1])
+        self._release_groups(lambda role: True)
+
+    def unpark_draft(self) -> None:
+        self._lease_groups(Item.DRAFT, lambda role: role is Role.DRAFT)
+
+    def park_draft(self) -> None:
+        self._release_groups(lambda role: role is Role.DRAFT)
 
     def grow(self, holding: Holding, pages: int) -> None:
         """Give a sequence its recurrent state and this many pages in all, as far as the layers here keep either."""
@@ -98,14 +124,27 @@ class MemoryPool:
                 self.ledger.release(holding.recurrent)
         self.pages.release(pages)  # All at once, so that none is moved only to be released.
 
-    def lease_scratch(self, shape: Shape) -> None:
-        """Hold exactly this shape's scratch. A run of like steps keeps one lease, and so allocates once."""
-        nbytes = self.scratch_bytes(shape)
+    def lease_scratch(self, *shapes: Shape) -> None:
+        """Hold exactly the scratch that these need. A run of like steps keeps one lease, and so allocates once."""
+        nbytes = max(map(self.scratch_bytes, shapes))
         if self.scratch is None or self.scratch.nbytes != nbytes:
             self.release_scratch()
             [self.scratch] = self.ledger.take(Item.SCRATCH, [nbytes])
+        self.rollback_bytes = max(map(self.tape_bytes, shapes))
 
     def release_scratch(self) -> None:
         if self.scratch is not None:
             self.ledger.release(self.scratch)
-            self.scratch = None
+            self.scratch, self.rollback_bytes = None, 0
+
+    def _lease_groups(self, item: Item, chosen: Callable[[Role], bool]) -> None:
+        groups = {index: group for index, group in self.portion.weight_groups.items() if chosen(group.role)}
+        if groups:
+            leases = self.ledger.take(item, [group.nbytes for group in groups.values()])
+            self.weights.update(zip(groups, leases, strict=True))
+            self.unloaded += groups
+
+    def _release_groups(self, chosen: Callable[[Role], bool]) -> None:
+        for index in [index for index in self.weights if chosen(self.portion.weight_groups[index].role)]:
+            self.ledger.release(self.weights.pop(index))
+        self.unloaded = [index for index in self.unloaded if index in self.weights]

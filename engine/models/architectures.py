@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from engine.errors import ModelFileError
+from engine.files import ModelFile
 from engine.models.layers import Decoder
 from engine.models.llama import llama
 from engine.models.parts import Parts
 from engine.models.qwen import qwen2, qwen3, qwen3moe
-from engine.models.qwen35 import qwen35, qwen35moe
+from engine.models.qwen35 import qwen35
 
 ARCHITECTURES: dict[str, Callable[[Parts], Decoder]] = {
     "llama": llama,
@@ -14,5 +16,21 @@ ARCHITECTURES: dict[str, Callable[[Parts], Decoder]] = {
     "qwen3": qwen3,
     "qwen3moe": qwen3moe,
     "qwen35": qwen35,
-    "qwen35moe": qwen35moe,
+    "qwen35moe": qwen35,
 }
+
+
+def architecture_of(file: ModelFile) -> str:
+    if (architecture := file.text("general.architecture")) not in ARCHITECTURES:
+        supported = ", ".join(ARCHITECTURES)
+        raise ModelFileError(file.path, f"unknown architecture {architecture!r} (supported: {supported})")
+    return architecture
+
+
+def take_decoder(parts: Parts) -> Decoder:
+    """All of a file."""
+    rotated = any(key.startswith("prism.hadamard.") for key in parts.file.metadata)
+    parts.require(not rotated, "its weights are rotated (prism.hadamard), which is not supported")
+    decoder = ARCHITECTURES[parts.architecture](parts)
+    parts.refuse_leftovers()
+    return decoder

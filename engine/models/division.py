@@ -1,12 +1,13 @@
-"""A model divided between its main device and the host: what each holds, and the segments that each runs.
+"""A model divided among devices: what each holds, and the segments that each runs.
 
-Both lay their scratch out alike, so a value that crosses is copied to the same offset, where nothing else is live.
+All lay their scratch out alike, so a value that crosses is copied to the same offset, where nothing else is live.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 from engine.models.model import Model
@@ -14,9 +15,9 @@ from engine.models.parts import WeightGroup
 from engine.programs.caching import Caching
 from engine.programs.operands import PagedKV, Recurrent, Rows, Weight
 from engine.programs.ops import Dispatch, Op, scratch_of
-from engine.programs.program import Program, Shape
+from engine.programs.program import Listing, Program, Shape
 
-MAIN, HOST = 0, 1  # The sites. They index a model's portions, and the pools and devices that go with them.
+MAIN, HOST = 0, 1  # Sites index a model's portions, and their pools and devices. A draft may have another.
 
 State = PagedKV | Recurrent
 
@@ -40,7 +41,7 @@ class Portion:
 class Segment(NamedTuple):
     site: int
     program: Program
-    imports: Sequence[Rows]  # To be copied from the other site first.
+    imports: Mapping[Rows, int]  # To be copied first, and from which site.
 
 
 class _Cut(NamedTuple):
@@ -48,84 +49,101 @@ class _Cut(NamedTuple):
 
     site: int
     ops: Sequence[Op]
-    imports: Sequence[Rows]
+    imports: Mapping[Rows, int]
     scratch: Collection[Rows]
 
 
+class _Cuts(NamedTuple):
+    stages: Sequence[Sequence[_Cut]]  # Those of a listing's operations, and those of its sequel.
+    homes: Mapping[Rows, int]  # Where each piece of scratch is written last, or else read first.
+
+
 class Division:
-    def __init__(self, model: Model, on_host: Callable[[WeightGroup], bool] = lambda group: False) -> None:
+    def __init__(self, model: Model, site_of: Callable[[WeightGroup], int] = lambda group: MAIN) -> None:
         self.model = model
-        site_of_group = [HOST if on_host(group) else MAIN for group in model.weight_groups]
-        self.portions = [Portion() for _ in range(max(site_of_group) + 1)]
-        for index, (group, site) in enumerate(zip(model.weight_groups, site_of_group, strict=True)):
+        self._site_of_group = [site_of(group) for group in model.weight_groups]
+        self.portions = [Portion() for _ in range(max(self._site_of_group) + 1)]
+        for index, (group, site) in enumerate(zip(model.weight_groups, self._site_of_group, strict=True)):
             self.portions[site].weight_groups[index] = group
 
-        self._sites = list(_sites_of(model.ops, site_of_group))
-        for site, portion in enumerate(self.portions):
-            portion.op_count = self._sites.count(site)
-        moved = self._divide_state(PagedKV, "page_bytes") | self._divide_state(Recurrent, "recurrent_bytes")
-        self._ops = [_with_state(op, moved) for op in model.ops]
+        self._site_of_state: dict[State, int] = {}
+        for listing in model.listings.values():
+            sites = list(self._sites_of(listing.ops))
+            for site, portion in enumerate(self.portions):
+                portion.op_count = max(portion.op_count, sites.count(site))
+            list(self._sites_of(listing.sequel))
+        self._moved = self._divide_state(PagedKV, "page_bytes") | self._divide_state(Recurrent, "recurrent_bytes")
         self._cuts = cache(self._cut)
-        self._segments: dict[Shape, list[Segment]] = {}
+        self._stages = cache(self._divide)
 
-    def segments(self, shape: Shape) -> list[Segment]:
-        if shape not in self._segments:
-            self._segments[shape] = list(self._divide(self.model.program(shape)))
-        return self._segments[shape]
+    def segments(self, shape: Shape, *, sequel: bool = False) -> list[Segment]:
+        return self._stages(shape)[sequel]
+
+    def home(self, shape: Shape, rows: Rows) -> int:
+        return self._cuts(self.model.listing(shape)).homes[rows]
+
+    def _sites_of(self, ops: Sequence[Op]) -> Iterator[int]:
+        """An operation runs where its weights or its state are, and state is where it is first used.
+
+        One with neither stays with the last, but Dispatch joins its experts.
+        """
+        site = MAIN
+        for index, op in enumerate(ops):
+            operands = vars(ops[index + isinstance(op, Dispatch)]).values()
+            site = next((self._site_of_group[each.group] for each in operands if isinstance(each, Weight)), site)
+            site = next(
+                (self._site_of_state.setdefault(each, site) for each in operands if isinstance(each, State)), site
+            )
+            yield site
 
     def _divide_state(self, kind: type[State], size: str) -> dict[State, State]:
         """Close up each site's share of a page or a recurrent state. Returns what each layer's part has become."""
-        site_of = {
-            state: site
-            for op, site in zip(self.model.ops, self._sites, strict=True)
-            for state in vars(op).values()
-            if isinstance(state, kind)
-        }
-        states, total_bytes = sorted(site_of, key=lambda state: state.offset), getattr(self.model, size)
-        moved, used_bytes = {}, [0, 0]
+        states = sorted(
+            (state for state in self._site_of_state if isinstance(state, kind)), key=lambda state: state.offset
+        )
+        moved, used_bytes, total_bytes = {}, [0] * len(self.portions), getattr(self.model, size)
         for state, (start, end) in zip(states, pairwise([*(each.offset for each in states), total_bytes]), strict=True):
-            site = site_of[state]
+            site = self._site_of_state[state]
             moved[state] = replace(state, offset=used_bytes[site])
             self.portions[site].states.append(moved[state])
             used_bytes[site] += end - start
-        for portion, nbytes in zip(self.portions, (total_bytes - used_bytes[HOST], used_bytes[HOST]), strict=False):
+        used_bytes[MAIN] += total_bytes - sum(used_bytes)
+        for portion, nbytes in zip(self.portions, used_bytes, strict=True):
             setattr(portion, size, nbytes)
         return moved
 
-    def _divide(self, whole: Program) -> Iterator[Segment]:
-        cuts, scratch_bytes = self._cuts(len(whole.ops)), [0, 0]
-        for cut in cuts:
-            ends = (whole.offsets[rows] + whole.shape.nbytes(rows) for rows in cut.scratch)
+    def _divide(self, shape: Shape) -> list[list[Segment]]:
+        offsets, stages = self.model.program(shape).offsets, self._cuts(self.model.listing(shape)).stages
+        scratch_bytes = [0] * len(self.portions)
+        for cut in chain(*stages):
+            ends = (offsets[rows] + shape.nbytes(rows) for rows in cut.scratch)
             scratch_bytes[cut.site] = max(scratch_bytes[cut.site], *ends)
-        for index, cut in enumerate(cuts):  # The two sites take turns.
-            program = Program(whole.shape, cut.ops, whole.offsets, scratch_bytes[cut.site], resumes=index >= 2)
-            yield Segment(cut.site, program, cut.imports)
 
-    def _cut(self, op_count: int) -> list[_Cut]:
-        cuts = []
+        def segments(cuts: Sequence[_Cut]) -> Iterator[Segment]:
+            begun = set()
+            for site, ops, imports, _ in cuts:
+                yield Segment(site, Program(shape, ops, offsets, scratch_bytes[site], resumes=site in begun), imports)
+                begun.add(site)
+
+        return [list(segments(cuts)) for cuts in stages]
+
+    def _cut(self, listing: Listing) -> _Cuts:
+        stages: list[list[_Cut]] = [[], []]
+        homes: dict[Rows, int] = {}
         current_at: dict[Rows, set[int]] = {}
-        for site, run in groupby(range(op_count), key=self._sites.__getitem__):
-            ops, imports, scratch = [self._ops[index] for index in run], [], set()
-            for op in ops:
-                for rows in scratch_of(op):
-                    scratch.add(rows)
-                    if site not in current_at.setdefault(rows, {site}):
-                        imports.append(rows)
-                        current_at[rows].add(site)
-                if isinstance(op.out, Rows):
-                    current_at[op.out] = {site}
-            cuts.append(_Cut(site, ops, imports, scratch))
-        return cuts
-
-
-def _sites_of(ops: Sequence[Op], site_of_group: Sequence[int]) -> Iterator[int]:
-    """An operation runs where its weights are. One with none stays with the last, but Dispatch joins its experts."""
-    site = MAIN
-    for index, op in enumerate(ops):
-        for operand in vars(ops[index + isinstance(op, Dispatch)]).values():
-            if isinstance(operand, Weight):
-                site = site_of_group[operand.group]
-        yield site
+        for cuts, stage in zip(stages, (listing.ops, listing.sequel), strict=True):
+            for site, run in groupby(zip(self._sites_of(stage), stage, strict=True), key=itemgetter(0)):
+                ops, imports, scratch = [_with_state(op, self._moved) for _, op in run], {}, set()
+                for op in ops:
+                    for rows in scratch_of(op):
+                        scratch.add(rows)
+                        if site not in current_at.setdefault(rows, {homes.setdefault(rows, site)}):
+                            imports[rows] = homes[rows]
+                            current_at[rows].add(site)
+                    if isinstance(op.out, Rows):
+                        homes[op.out], current_at[op.out] = site, {site}
+                cuts.append(_Cut(site, ops, imports, scratch))
+        return _Cuts(stages, homes)
 
 
 def _with_state(op: Op, moved: dict[State, State]) -> Op:

@@ -1,6 +1,6 @@
 """The layers that architectures share. Each holds its weights and its mathematics; the step is an argument."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -122,10 +122,15 @@ class Decoder:
         output = Linear(embedding) if tied else Linear.take(parts, "output", embedding.rows, width)
         return cls(embedding, rope, layers, output_norm, output)
 
-    def hidden(self, step: Builder) -> Rows:
+    def layer_outputs(self, step: Builder) -> Iterator[Rows]:
+        """The residual stream after each layer. The next one changes it in place."""
         x, angles = step.embed(self.embedding), self.rope(step)
         for layer in self.layers:
             layer(step, x, angles)
+            yield x
+
+    def hidden(self, step: Builder) -> Rows:
+        *_, x = self.layer_outputs(step)
         return x
 
     def logits(self, step: Builder, x: Rows) -> Rows:

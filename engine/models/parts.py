@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +22,19 @@ class Role(Enum):
     LAYER = auto()  # All of one but its routed experts.
     EXPERTS = auto()
     OUTPUT = auto()
+    DRAFT_CONTEXT = auto()  # The part of a draft that takes in every token, and so is never parked.
+    DRAFT = auto()
+
+    @property
+    def is_draft(self) -> bool:
+        return self in (Role.DRAFT_CONTEXT, Role.DRAFT)
 
 
 @dataclass
 class WeightGroup:
     """Weights that share one lease, and so are loaded and parked together."""
 
+    file: ModelFile
     role: Role
     layer: int | None = None
     weights: list[Weight] = field(default_factory=list)
@@ -78,7 +86,7 @@ class Parts:
         return name in self._unclaimed
 
     def next_group(self, role: Role, layer: int | None = None) -> None:
-        self.groups.append(WeightGroup(role, layer))
+        self.groups.append(WeightGroup(self.file, role, layer))
 
     def unfuse(self, name: str, rows_of: Mapping[str, int], *columns: int) -> None:
         """If the file joins these tensors, one below the other, under `name`: offer each as a range of its rows."""
@@ -87,11 +95,15 @@ class Parts:
         fused = self._claim(name, (sum(rows_of.values()), *columns))
         offset = fused.offset
         for part, rows in rows_of.items():
-            self._unclaimed[part] = replace(fused, shape=(rows, *columns), offset=offset)
+            self._unclaimed[part] = replace(fused, name=part, shape=(rows, *columns), offset=offset)
             offset += self._unclaimed[part].nbytes
 
+    def leave(self, pattern: str) -> None:
+        """The tensors whose names begin so are known, and take no part. They are neither loaded nor refused."""
+        for name in list(filter(re.compile(pattern).match, self._unclaimed)):
+            del self._unclaimed[name]
+
     def leave_blocks(self, blocks: range) -> None:
-        """These blocks are known, and take no part in the main pass. They are neither loaded nor refused."""
         for name in list(self._unclaimed):
             if (found := re.match(r"blk\.([0-9]{1,9})\.", name)) and int(found[1]) in blocks:
                 del self._unclaimed[name]
@@ -99,6 +111,14 @@ class Parts:
     def matrix(self, name: str, rows: int | None, columns: int) -> Matrix:
         """With `rows` None, the file decides how many."""
         return self._matrix(self._claim(name, (rows, columns)))
+
+    def side_by_side(self, name: str, rows: int, widths: Sequence[int]) -> list[Matrix]:
+        """A matrix for several inputs joined, as one for each. Their products add up, so nothing need be joined."""
+        whole = self._claim(name, (rows, sum(widths)))
+        whole_blocks = all(width % whole.type.block_weights == 0 for width in widths)
+        self.require(whole_blocks, f"the {whole.type.name} blocks of {name} straddle its inputs of {list(widths)}")
+        firsts = accumulate(widths, initial=0)
+        return [self._matrix(replace(whole, shape=(rows, width)), (whole, next(firsts))) for width in widths]
 
     def row(self, name: str, columns: int) -> Matrix:
         """A matrix of one row, which a file may hold as a vector."""
@@ -120,8 +140,9 @@ class Parts:
         return self.vector(name, length) if self.has(name) else None
 
     def constant(self, source: Tensor | NDArray[np.float32]) -> Vector:
-        vector = Vector(source, *self._place())
-        self.groups[-1].weights.append(vector)
+        group = self._group_for(source.name if isinstance(source, Tensor) else "rope")
+        vector = Vector(source, group, self.groups[group].nbytes)
+        self.groups[group].weights.append(vector)
         return vector
 
     def paged_kv(self, heads: int, head_dim: int) -> PagedKV:
@@ -144,13 +165,14 @@ class Parts:
         for name in self._unclaimed:
             raise ModelFileError(self.file.path, f"unknown tensor {name!r} for the {self.architecture} architecture")
 
-    def _matrix(self, tensor: Tensor) -> Matrix:
-        matrix = Matrix(replace(tensor, shape=(math.prod(tensor.shape[:-1]), tensor.shape[-1])), *self._place())
-        self.groups[-1].weights.append(matrix)
+    def _matrix(self, tensor: Tensor, cut_from: tuple[Tensor, int] | None = None) -> Matrix:
+        group, flat = self._group_for(tensor.name), (math.prod(tensor.shape[:-1]), tensor.shape[-1])
+        matrix = Matrix(replace(tensor, shape=flat), group, self.groups[group].nbytes, cut_from)
+        self.groups[group].weights.append(matrix)
         return matrix
 
-    def _place(self) -> tuple[int, int]:
-        return len(self.groups) - 1, self.groups[-1].nbytes
+    def _group_for(self, name: str) -> int:
+        return len(self.groups) - 1
 
     def _claim(self, name: str, shape: tuple[int | None, ...]) -> Tensor:
         self.require(self.has(name), f"tensor {name} is missing")

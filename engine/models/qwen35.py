@@ -12,26 +12,19 @@ from engine.models.parts import Parts
 
 
 def qwen35(parts: Parts) -> Decoder:
-    return _hybrid(parts, has_experts=False)
-
-
-def qwen35moe(parts: Parts) -> Decoder:
-    return _hybrid(parts, has_experts=True)
-
-
-def _hybrid(parts: Parts, *, has_experts: bool) -> Decoder:
+    """With experts, if the architecture's name says so."""
     attends = _attending_layers(parts)
+    return Decoder.take(parts, lambda index, width: hybrid_layer(parts, index, width, attends=attends(index)))
 
-    def layer(index: int, width: int) -> Layer:
-        block = f"blk.{index}"
-        return Layer(
-            RMSNorm.take(parts, f"{block}.attn_norm", width),
-            Attention.take(parts, block, width, Heads.GATED) if attends(index) else DeltaNet.take(parts, block, width),
-            RMSNorm.take(parts, f"{block}.post_attention_norm", width),
-            Experts.take(parts, index, width, with_shared=True) if has_experts else GatedMLP.take(parts, block, width),
-        )
 
-    return Decoder.take(parts, layer)
+def hybrid_layer(parts: Parts, index: int, width: int, *, attends: bool) -> Layer:
+    block, has_experts = f"blk.{index}", parts.architecture == "qwen35moe"
+    return Layer(
+        RMSNorm.take(parts, f"{block}.attn_norm", width),
+        Attention.take(parts, block, width, Heads.GATED) if attends else DeltaNet.take(parts, block, width),
+        RMSNorm.take(parts, f"{block}.post_attention_norm", width),
+        Experts.take(parts, index, width, with_shared=True) if has_experts else GatedMLP.take(parts, block, width),
+    )
 
 
 def _attending_layers(parts: Parts) -> Callable[[int], bool]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -17,15 +18,20 @@ class Row(NamedTuple):
     slot: int  # Where in its sequence's pages its keys and values go. Differs from `position` only in a tree.
     parent: int  # The row that it follows, or -1 if it follows what its sequence already holds.
     first_page: int  # Where its sequence's pages begin in `Batch.pages`.
+    last_position: int  # The highest of its sequence in this step.
 
 
 class Run(NamedTuple):
-    """The rows of one sequence."""
+    """The rows of one sequence. A recurrence visits the first so many in order or, in a tree, those that are listed."""
 
     first_row: int
     rows: int
     is_tree: bool
+    stored: int  # The position of the first.
     last_position: int  # The highest.
+    first_visit: int  # In `Batch.visits`. They are lines from the root, one after another.
+    visits: int
+    advances: bool  # Whether recurrent state is left as the last visit leaves it, or as it was.
     recurrent: Lease | None  # Kernels are given its address.
 
 
@@ -51,7 +57,7 @@ class Adjustment(NamedTuple):
 
 
 ROW = np.dtype([(name, "i4") for name in Row._fields])
-RUN = np.dtype(list(zip(Run._fields, ["i4", "i4", "i4", "i4", "u8"], strict=True)), align=True)
+RUN = np.dtype(list(zip(Run._fields, ["i4"] * 8 + ["u8"], strict=True)), align=True)
 DRAW = np.dtype(list(zip(Draw._fields, ["u8", "i4", "f4", "i4", "f4", "f4", "i4", "i4"], strict=True)), align=True)
 ADJUSTMENT = np.dtype(list(zip(Adjustment._fields, ["i4", "f4", "f4"], strict=True)))
 
@@ -62,6 +68,7 @@ class Batch:
 
     rows: list[Row] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
+    visits: list[int] = field(default_factory=list)
     pages: list[Page] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     adjustments: list[Adjustment] = field(default_factory=list)
@@ -73,22 +80,58 @@ class Batch:
         tokens: Sequence[int],
         parents: Sequence[int] | None = None,
         recurrent: Lease | None = None,
+        *,
+        advances: bool = True,
     ) -> None:
         """Continue a sequence whose state holds `stored` tokens. `parents` index `tokens`; by default, a chain."""
-        first_row, first_page = len(self.rows), len(self.pages)
+        if not tokens:
+            return
+        first_row, first_page, first_visit = len(self.rows), len(self.pages), len(self.visits)
+        parents = range(-1, len(tokens) - 1) if parents is None else parents
+        positions: list[int] = []
+        for parent in parents:
+            positions.append(stored if parent < 0 else positions[parent] + 1)
+        last_position = max(positions)
         self.pages += pages
-        for index, token in enumerate(tokens):
-            parent = index - 1 if parents is None else parents[index]
-            if parent < 0:
-                position, parent_row = stored, -1
-            else:
-                position, parent_row = self.rows[first_row + parent].position + 1, first_row + parent
-            self.rows.append(Row(token, position, stored + index, parent_row, first_page))
-        rows = self.rows[first_row:]
-        is_tree = any(row.slot != row.position for row in rows)
-        assert not (is_tree and recurrent), "recurrent state follows one line of rows, and cannot branch"
-        if rows:
-            self.runs.append(Run(first_row, len(rows), is_tree, max(row.position for row in rows), recurrent))
+        self.rows += (
+            Row(token, position, slot, -1 if parent < 0 else first_row + parent, first_page, last_position)
+            for token, position, slot, parent in zip(tokens, positions, count(stored), parents)
+        )
+        is_tree, visits = last_position < stored + len(tokens) - 1, len(tokens)
+        if is_tree and recurrent:
+            assert not advances and positions.count(stored) == 1, "recurrent state cannot branch, so a tree only tries"
+            for leaf in sorted({*range(len(tokens))} - {*parents}):
+                self.visits += (first_row + index for index in line_to(leaf, parents))
+            visits = len(self.visits) - first_visit
+        run = Run(first_row, len(tokens), is_tree, stored, last_position, first_visit, visits, advances, recurrent)
+        self.runs.append(run)
+
+    def keeping(self, lines: Sequence[Sequence[int]], tokens: Sequence[int]) -> "Batch":
+        """The same rows with other tokens, set to leave each sequence as if it had been given only its line of them."""
+        kept = Batch(pages=self.pages)
+        for run, line in zip(self.runs, lines, strict=True):
+            indices = range(run.rows)
+            slots = dict(zip(dict.fromkeys([*line, *indices]), count(run.stored)))
+            for index in indices:
+                row = run.first_row + index
+                kept.rows.append(self.rows[row]._replace(token=tokens[row], slot=slots[index]))
+            kept.runs.append(run._replace(first_visit=len(kept.visits), visits=len(line), advances=True))
+            kept.visits += (run.first_row + index for index in line)
+        return kept
+
+    def visited(self, run: Run) -> Sequence[int]:
+        if run.is_tree:
+            return self.visits[run.first_visit : run.first_visit + run.visits]
+        return range(run.first_row, run.first_row + run.visits)
 
     def packed_runs(self) -> NDArray[np.void]:
         return np.array([(*run[:-1], run.recurrent.buffer.address if run.recurrent else 0) for run in self.runs], RUN)
+
+
+def line_to(node: int, parents: Sequence[int]) -> list[int]:
+    """The node's ancestors from the root on, and then itself."""
+    line = []
+    while node >= 0:
+        line.append(node)
+        node = parents[node]
+    return line[::-1]

@@ -45,8 +45,10 @@ class Builder:
         out = x if width == x.width else replace(x, width=width)
         return self._record(ops.TurnHeads(x, weight, epsilon, angles, head_dim, out))
 
-    def attend(self, queries: Rows, keys: Rows, values: Rows, kv: PagedKV, scale: float) -> Rows:
+    def store(self, keys: Rows, values: Rows, kv: PagedKV) -> None:
         self.ops.append(ops.Store(keys, values, kv))
+
+    def attend(self, queries: Rows, kv: PagedKV, scale: float) -> Rows:
         return self._record(ops.Attend(queries, kv, scale, replace(queries)))
 
     def gate(self, gate: Rows, up: Rows, share: Rows | None = None) -> Rows:
@@ -87,6 +89,9 @@ class Builder:
 
     def sample(self, logits: Rows) -> Rows:
         return self._record(ops.Sample(logits, replace(logits), Rows(logits.extent, 1, Format.I32)))
+
+    def rank(self, logits: Rows, count: int) -> Rows:
+        return self._record(ops.Rank(logits, Rows(logits.extent, count, Format.GUESSES)))
 
     def _record(self, op: ops.Op) -> Rows:
         assert isinstance(op.out, Rows)

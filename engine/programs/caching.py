@@ -28,6 +28,7 @@ class Caching:
     keys: CacheType = CacheType.f16
     values: CacheType = CacheType.f16
     window_tokens: int = 0  # A row sees this many positions, ending with its own. With 0, all of them.
+    sees_ahead: bool = False  # It also sees the later rows of its step, which must form a chain.
 
     @property
     def is_quantised(self) -> bool:

@@ -40,6 +40,7 @@ class Matrix:
     tensor: Tensor
     group: int  # Which of the model's weight leases holds it.
     offset: int
+    cut_from: tuple[Tensor, int] | None = None  # If it is some columns of a wider tensor: that, and the first of them.
 
     @property
     def type(self) -> BlockType:
@@ -129,6 +130,7 @@ class Format(Enum):
     I32 = np.dtype("i4")
     BLOCKS = ACTIVATION_BLOCK
     CHOICES = np.dtype([("expert", "i4"), ("weight", "f4")])
+    GUESSES = np.dtype([("token", "i4"), ("probability", "f4")])
     PLAN = np.dtype([(name, "i4") for name in ("place", "expert", "first", "count")])  # Its use is a backend's own.
 
 

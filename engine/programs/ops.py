@@ -77,7 +77,7 @@ class Store:
 class Attend:
     """out = softmax(scale · q·k) v, over the row itself, its ancestors and what its sequence held before the step
 
-    With a window, only over the last so many of those.
+    With a window, only over the last so many of those. If it sees ahead, over its sequence's later rows too.
     """
 
     queries: Rows
@@ -109,6 +109,14 @@ class Sample:
 
     logits: Rows
     work: Rows
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Rank:
+    """out = the likeliest tokens of each row of logits, best first and the lower of equals, with their probabilities"""
+
+    logits: Rows
     out: Rows
 
 
@@ -148,7 +156,7 @@ class GatedNorm:
 
 @dataclass(frozen=True)
 class Convolve:
-    """out = silu(Σ taps[:, j] · x of an earlier row), the last tap meeting the row itself. Advances `history`."""
+    """out = silu(Σ taps[:, j] · x of an ancestor), the last tap meeting the row itself. `history` has the earliest."""
 
     x: Rows
     taps: Matrix
@@ -158,7 +166,7 @@ class Convolve:
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """Each head's memory M, for each row of a sequence in turn:
+    """Each head's memory M, for each row that a sequence visits in turn, from M as it is held at each root:
 
         M ← exp(rate · softplus(alpha)) M,   M ← M + sigmoid(beta) k (v - Mᵀk)ᵀ,   out = Mᵀq / sqrt(head_dim)
 
@@ -224,7 +232,7 @@ class Mix:
 
 
 Op = (
-    (Embed | Angles | Norm | Quantise | Product | Rotate | Store | Attend | Gate | Select | Sample)
+    (Embed | Angles | Norm | Quantise | Product | Rotate | Store | Attend | Gate | Select | Sample | Rank)
     | (TurnHeads | GateHeads | GatedNorm | Convolve | DeltaRule)
     | (Route | Dispatch | ExpertProduct | Mix)
 )

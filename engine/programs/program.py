@@ -1,8 +1,9 @@
 """A model's operations at one shape, with their scratch laid out by lifetime."""
 
 from bisect import insort
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple, Self
 
 from engine.programs.operands import ALIGNMENT_BYTES, Extent, Rows
@@ -18,15 +19,22 @@ def bucket(count: int) -> int:
     return power * 3 // 4 if power >= 32 and count <= power * 3 // 4 else power
 
 
+class Purpose(IntEnum):
+    PLAIN = 0
+    VERIFY = 1  # The rows are on trial, until a sequel keeps some of them.
+    DRAFT = 2
+
+
 class Shape(NamedTuple):
     """The most that a program has room for. How many rows are live is data."""
 
     rows: int
     outputs: int
+    purpose: Purpose = Purpose.PLAIN
 
     @classmethod
-    def holding(cls, rows: int, outputs: int) -> Self:
-        return cls(bucket(rows), bucket(outputs))
+    def holding(cls, rows: int, outputs: int, purpose: Purpose = Purpose.PLAIN) -> Self:
+        return cls(bucket(rows), bucket(outputs), purpose)
 
     def rows_of(self, scratch: Rows) -> int:
         return self.rows if scratch.extent is Extent.ROWS else self.outputs
@@ -45,21 +53,34 @@ class Program:
 
 
 class Listing:
-    """Operations, and the first and last of them that each piece of scratch must last for. No shape changes that."""
+    """Operations, and the first and last of them that each piece of scratch must last for. No shape changes that.
 
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self.ops = ops
-        self._lifetimes: dict[Rows, list[int]] = {}  # In order of first use.
-        for index, op in enumerate(ops):
-            end = _fusion_end(ops, index)
+    The sequel is run after the host has seen the results, with another batch, and finds what it needs still in the
+    scratch. The host writes the inputs beforehand. Its results are the operands of the last operation, and `results`.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        sequel: Sequence[Op] = (),
+        inputs: Collection[Rows] = (),
+        results: Collection[Rows] = (),
+    ) -> None:
+        self.ops, self.sequel = tuple(ops), tuple(sequel)
+        self.carried = {rows for op in ops for rows in scratch_of(op)} & {
+            rows for op in sequel for rows in scratch_of(op)
+        }
+        both = [*ops, *sequel]
+        self._lifetimes = {scratch: [0, 0] for scratch in inputs}  # In order of first use.
+        for index, op in enumerate(both):
+            end = _fusion_end(both, index)
             for scratch in scratch_of(op):
                 self._lifetimes.setdefault(scratch, [index, end])[1] = end
+        for scratch in (*self.carried, *results):  # A sequel may run many times.
+            self._lifetimes[scratch][1] = len(both)
 
     def lay_out(self, shape: Shape) -> Program:
-        """Give each piece of scratch the lowest offset that is free for its lifetime.
-
-        Nothing is placed after the last operation, so that one's operands can be read once the step has run.
-        """
+        """Give each piece of scratch, the sequel's too, the lowest offset that is free for its lifetime."""
         offsets: dict[Rows, int] = {}
         live: list[tuple[int, int, int]] = []  # Start, end and last use, in order of start.
         scratch_bytes = 0

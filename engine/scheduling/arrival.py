@@ -22,7 +22,7 @@ class Arrival:
         self, pools: Sequence[MemoryPool], settings: EngineSettings, trained_tokens: int, pin: str = ""
     ) -> None:
         """`pin` has the flags that keep an automatic placement, which would spend any new room on weights."""
-        self._pools, self._pin = pools, pin
+        self._pools, self._pin, self._has_draft_model = pools, pin, settings.has_draft_model
         self.least_chunk_tokens = min(LEAST_CHUNK_TOKENS, settings.ubatch_size)
 
         # The steps that a request may be unable to avoid. Whoever has room for the dearest can always advance alone.
@@ -67,6 +67,7 @@ class Arrival:
                 f"a prompt of {prompt_tokens} tokens and {assured} of output need {shortfall}. "
                 + (f"The longest prompt that fits is {longest} tokens: shorten it, or " if longest else "To serve it, ")
                 + (f"keep the placement with {self._pin} and " if self._pin else "")
+                + "use --no-draft, or " * self._has_draft_model
                 + self._smaller_cache(prompt_tokens + assured - 1)
                 + self.remedy(shortfall),
                 needed_bytes=shortfall.needed_bytes,

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 from engine.errors import Unserved
 from engine.memory.pool import Holding
 from engine.programs.operands import PAGE_TOKENS
-from engine.programs.program import Shape
-from engine.request import Logprob, Sampling
+from engine.programs.program import Purpose, Shape
+from engine.request import DraftUse, Logprob, Sampling
 from engine.units import ceil_div
 from statemachine import Event, Machine
 
@@ -53,6 +53,7 @@ class Job:
     sampling: Sampling
     seed: int
     top_logprobs: int | None = None
+    draft_budget: int | None = None
 
     prompt_tokens: int = field(init=False)
     output: list[int] = field(default_factory=list)
@@ -60,6 +61,7 @@ class Job:
     holdings: list[Holding] = field(default_factory=list)  # One for each device, while it is admitted.
     stored: int = 0  # How many tokens, of the prompt and then the output, the holdings have taken in.
     exit: Exit | None = None
+    draft: DraftUse = field(default_factory=lambda: DraftUse(0, 0))
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.prompt)
@@ -77,14 +79,26 @@ class Job:
         start, stop, offset = max(start, 0), max(stop, 0), self.prompt_tokens
         return [*self.prompt[start:stop], *self.output[max(start - offset, 0) : max(stop - offset, 0)]]
 
-    def pages_needed(self, further_tokens: int = 0) -> int:
-        """For every token known now, and some more if the limit allows them. The last token is never stored."""
+    @property
+    def room_tokens(self) -> int:
+        """How many more it may store, beyond those known now. The last token is never stored."""
         assert self.max_tokens is not None
-        return ceil_div(min(self.length + further_tokens, self.prompt_tokens + self.max_tokens - 1), PAGE_TOKENS)
+        return self.max_tokens - 1 - len(self.output)
+
+    def pages_needed(self, further_tokens: int = 0) -> int:
+        """For every token known now, and some more if the limit allows them. None is given back before the end."""
+        held = max((len(holding.pages) for holding in self.holdings), default=0)
+        return max(ceil_div(self.length + min(further_tokens, self.room_tokens), PAGE_TOKENS), held)
 
 
 class Step(NamedTuple):
+    """What a turn may do. It may verify fewer drafted tokens, and then runs smaller programs in the same scratch."""
+
     rows: dict[Job, int]  # How many of its unread tokens each job reads.
+    width: int = 0  # The most drafted tokens, of all jobs together.
+    holds_draft: bool = False  # Whether a draft model is resident.
+    draft_shapes: Sequence[Shape] = ()  # The largest programs of that model, if it is to run.
+    reach_tokens: int = 0  # How far past its last known token a job that drafts may store.
 
     @property
     def sampled(self) -> list[Job]:
@@ -92,5 +106,10 @@ class Step(NamedTuple):
         return [job for job, rows in self.rows.items() if rows == job.unread]
 
     @property
-    def shape(self) -> Shape:
-        return Shape.holding(sum(self.rows.values()), len(self.sampled))
+    def shapes(self) -> list[Shape]:
+        rows, outputs = sum(self.rows.values()), len(self.sampled)
+        verifying = [Shape.holding(rows + self.width, outputs + self.width, Purpose.VERIFY)] if self.width else []
+        return [Shape.holding(rows, outputs), *verifying, *self.draft_shapes]
+
+    def pages(self, job: Job) -> int:
+        return job.pages_needed(self.reach_tokens if job.draft.requested_width else 0)

@@ -6,14 +6,14 @@ A turn of the loop is `plan`, `held` once the plan's leases have memory behind t
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from engine.errors import Trouble, Unserved
 from engine.memory.pool import Holding, MemoryPool
-from engine.programs.operands import PAGE_TOKENS
+from engine.request import DraftUse
 from engine.scheduling.arrival import Arrival
+from engine.scheduling.fitting import Fitting
 from engine.scheduling.job import Exit, Job, Pick, Step
-from engine.scheduling.sharing import share, wanted_chunk
 from engine.scheduling.trace import Trace
 from engine.settings import EngineSettings
 from statemachine import Event, State
@@ -23,15 +23,24 @@ MEMORY_RETRY_AFTER_S = 10
 
 
 class Scheduler:
-    def __init__(self, pools: Sequence[MemoryPool], arrival: Arrival, settings: EngineSettings, trace: Trace) -> None:
-        self._pools, self._arrival, self._settings, self._trace = pools, arrival, settings, trace
+    def __init__(
+        self, pools: Sequence[MemoryPool], arrival: Arrival, fitting: Fitting, settings: EngineSettings, trace: Trace
+    ) -> None:
+        self._pools, self._arrival, self._fitting, self._settings, self._trace = (
+            pools,
+            arrival,
+            fitting,
+            settings,
+            trace,
+        )
+        self.holds_draft = False
         self.running: list[Job] = []  # Oldest first, counting from a job's first admission.
         self.waiting: deque[Job] = deque()  # The preempted, oldest first; then the rest, as they arrived.
         self._step: Step | None = None  # The turn in progress.
         self._holding = False  # The head of the queue is waiting for memory.
         self._starved = False  # Another program has memory that the ledger counts on.
         self._closed = False
-        self._clamped_chunk: int | None = None
+        self._clamps: dict[str, int] = {}  # Those of the last step, so that only changes are traced.
         self._typical_run_s = 1.0
 
     def submit(self, jobs: Sequence[Job]) -> None:
@@ -39,6 +48,9 @@ class Scheduler:
         try:
             for job in jobs:
                 job.max_tokens = self._arrival.grant(job.prompt_tokens, job.max_tokens)
+                width = self._settings.budget * self._settings.speculates
+                requested = width if job.draft_budget is None else job.draft_budget
+                job.draft = DraftUse(requested, requested * self._settings.speculates)
             self._check_queue()
         except Unserved as error:
             error.__traceback__ = None  # Its frames hold the whole request.
@@ -79,15 +91,29 @@ class Scheduler:
         self._admit()
         if not self.running:
             return None
-        while (step := self._largest_step()) is None:
+        while not (found := self._fitting.largest(self.running, holds_draft=self.holds_draft, starved=self._starved)):
             assert len(self.running) > 1, "a request that was granted on arrival does not fit alone"
             self._preempt(self.running[-1], "memory_short")
+        step, chunk_tokens = found
+        self._note_clamps(step, chunk_tokens)
+        # What may be shrinking comes first, to make room for what is growing.
+        if not step.holds_draft:
+            self._park_draft(self.running[0], "memory_short")
         for site, pool in enumerate(self._pools):
-            pool.lease_scratch(step.shape)  # First, since it may be shrinking to make room for pages.
+            pool.lease_scratch(*step.shapes)
             for job in self.running:
-                pool.grow(job.holdings[site], job.pages_needed())
+                pool.grow(job.holdings[site], step.pages(job))
+        if step.holds_draft and not self.holds_draft:
+            self.unpark_draft()
+            self._trace.note("unpark", self.running[0], model="draft")
         self._step = step
         return step
+
+    def unpark_draft(self) -> None:
+        """The caller knows that it fits."""
+        self.holds_draft = True
+        for pool in self._pools:
+            pool.unpark_draft()
 
     def held(self) -> None:
         """The memory is really there, so newcomers can be promised an answer."""
@@ -96,15 +122,18 @@ class Scheduler:
                 self._trace.move(job, Event.TARGET_READY)
                 job.owner.started()
 
-    def land(self, picks: Sequence[Pick]) -> None:
-        """The step has run, and picked one token for each of its sampled jobs."""
+    def land(self, picks: Sequence[Sequence[Pick]]) -> None:
+        """The step has run. Each sampled job has one pick, after those that were drafted and accepted."""
         assert self._step is not None
         sampled = self._step.sampled
         for job, rows in self._step.rows.items():
             job.stored += rows
-        for job, pick in zip(sampled, picks, strict=True):
-            if job.exit is None:
-                self._append(job, pick)
+        for job, line in zip(sampled, picks, strict=True):
+            for index, pick in enumerate(line):
+                if job.exit is None:
+                    job.stored += index > 0
+                    job.draft.accepted += index < len(line) - 1
+                    self._append(job, pick)
         self._end_turn()
 
     def starve(self, detail: str) -> None:
@@ -134,13 +163,13 @@ class Scheduler:
             self.close(cut_short=True)  # Those that have not begun are told to try again.
         self._end_turn()
 
-    # The moves when memory is short, in order: hold newcomers, shrink the chunk, preempt the youngest.
+    # The moves when memory is short, in order: hold newcomers, take a smaller step, preempt the youngest.
 
     def _admit(self) -> None:
         self._holding = False
         while self.waiting and len(self.running) < self._settings.max_running:
             job = self._next_in_line()
-            if self.running and (self._starved or not self._fits_at_full_speed([*self.running, job])):
+            if self.running and (self._starved or not self._fitting.has_room_for([*self.running, job])):
                 self._holding = True
                 return
             self.waiting.remove(job)
@@ -157,28 +186,25 @@ class Scheduler:
         busy = {job.owner for job in self.running}
         return next((job for job in self.waiting if job.owner not in busy), head)
 
-    def _fits_at_full_speed(self, jobs: Sequence[Job]) -> bool:
-        # With a page to spare for each, or the newcomer might be preempted before it had made any headway.
-        pages = sum(job.pages_needed(further_tokens=PAGE_TOKENS) for job in jobs)
-        step = share(jobs, wanted_chunk(jobs, self._settings.ubatch_size))
-        return self._fits(len(jobs), pages, step)
+    def _note_clamps(self, step: Step, chunk_tokens: int) -> None:
+        wanted_width = self._fitting.wanted_width(self.running)
+        sizes = {
+            "chunk_tokens": (self._fitting.wanted_chunk(self.running), chunk_tokens),
+            "draft_width": (wanted_width, step.width),
+        }
+        clamps = {what: granted for what, (requested, granted) in sizes.items() if granted < requested}
+        for what, granted in sorted(clamps.items() - self._clamps.items()):
+            self._trace.note("clamp", self.running[0], what=what, requested=sizes[what][0], granted=granted)
+        self._clamps = clamps
+        for job in self.running if wanted_width else ():
+            job.draft.granted_width = min(job.draft.granted_width, step.width)
 
-    def _fits(self, sequences: int, pages: int, step: Step) -> bool:
-        return not any(pool.shortfall(sequences, pages, step.shape) for pool in self._pools)
-
-    def _largest_step(self) -> Step | None:
-        pages = sum(job.pages_needed() for job in self.running)
-        wanted = wanted_chunk(self.running, self._settings.ubatch_size)
-        least = self._arrival.least_chunk_tokens
-        for chunk in _halvings(least if self._starved else wanted, least):
-            step = share(self.running, chunk)
-            if self._fits(len(self.running), pages, step):
-                clamped = chunk if chunk < wanted else None
-                if clamped and clamped != self._clamped_chunk:
-                    self._trace.note("clamp", self.running[0], what="chunk_tokens", requested=wanted, granted=chunk)
-                self._clamped_chunk = clamped
-                return step
-        return None
+    def _park_draft(self, job: Job, cause: str) -> None:
+        if self.holds_draft:
+            self.holds_draft = False
+            for pool in self._pools:
+                pool.park_draft()
+            self._trace.note("park", job, model="draft", cause=cause)
 
     def _preempt(self, job: Job, cause: str) -> None:
         self._trace.note("preempt", job, cause=cause, stored_tokens=job.stored)
@@ -210,6 +236,10 @@ class Scheduler:
             pool.release(job.holdings[site] for job, _ in leaving)
             if not self.running:
                 pool.release_scratch()
+        if not self.running:
+            self._clamps = {}
+            if self._settings.draft_residency == "request-scoped":
+                self._park_draft(leaving[-1][0], "request_ended")
         for job, why in reversed(leaving):
             job.holdings, job.stored = [], 0
             if why.event is Event.PREEMPTED:  # It keeps its tokens, and reads them again when its turn comes.
@@ -244,10 +274,3 @@ class Scheduler:
 
 def _shutting_down() -> Unserved:
     return Unserved(Trouble.SHUTDOWN, "the server is shutting down", retry_after_s=1)
-
-
-def _halvings(most: int, least: int) -> Iterator[int]:
-    while most > least:
-        yield most
-        most //= 2
-    yield least

@@ -29,6 +29,7 @@ def all_stages(rehearsing):
     suites = {path.stem.removeprefix("test_"): pytest(path, "cuda") for path in files}
     suites["models"] = pytest("tests/cuda/test_models.py", "cuda")
     suites["placement"] = pytest("tests/placement/test_division.py", "card")
+    suites["drafts"] = pytest("tests/speculation", "cuda")
     tools = ["memcheck", "racecheck", "synccheck"]
     if rehearsing:  # `make test` runs all these on the emulator, and compute-sanitizer cannot.
         suites, tools = {"rowwise": pytest("tests/kernels/test_rowwise.py", "cuda and norm")}, tools[:1]

@@ -14,10 +14,12 @@ from engine.backends.cuda.modules import (
     weights_module,
 )
 from engine.files.blocks import BLOCK_TYPES, Q4_K
-from engine.programs.batch import Adjustment
+from engine.programs.batch import Adjustment, Batch
 from engine.programs.builder import Builder
 from engine.programs.caching import EXACT
 from engine.programs.operands import Extent, Rows, Stack
+from engine.programs.program import Purpose, Shape
+from engine.speculation.model_proposer import selecting
 from tests.gpu_check import REHEARSING
 from tests.gpu_check.models import llama
 from tests.gpu_check.rig import Rig
@@ -59,13 +61,27 @@ def run_experts(device, block_type):
 
 
 def run_hybrid(device):
-    """With experts. Many rows, a few, and then two streams."""
+    """With experts. Many rows, a few, two streams, and a tree of which one line is kept."""
     with tempfile.TemporaryDirectory() as folder:
         path = write_qwen(Path(folder, "hybrid.gguf"), "qwen35moe", weight_type="Q4_K", layers=2, value_heads=2)
         with Rig(path, device) as rig:
             rig.step(("one", range(19)), ("other", range(2)))
             rig.step(("other", range(5)))
             rig.step(("one", [1]), ("other", [2]))
+            [held], trial = rig.holdings["one"], Batch()
+            trial.add_sequence(held.pages, 20, range(5), [-1, 0, 1, 0, 3], held.recurrent, advances=False)
+            trial.draws, shape = selecting(range(5)), Shape.holding(5, 5, Purpose.VERIFY)
+            rig.pool.lease_scratch(shape)
+            rig.runner.back()
+            rig.runner.run(shape, [trial])
+            rig.runner.run(shape, [trial.keeping([[0, 3, 4]], range(5))], sequel=True)
+
+
+def run_rank(device):
+    step, logits, batch = Builder(), Rows(Extent.OUTPUTS, 3000), chain([0, 0])
+    step.rank(logits, 8)
+    batch.draws = selecting(range(2))
+    run_on(device, None, step.ops, {logits: Weights().normal(2, logits.width)}, batch)
 
 
 def run_model(device, head_dim):
@@ -83,7 +99,9 @@ def run_model(device, head_dim):
 
 def run_lossy_attention(device, head_dim, caching):
     layer = Layer(2, 1, head_dim, caching)
-    layer.run(device, [("a", range(190))], [("a", range(5), [-1, 0, 0, 1, 2]), ("b", [0])])
+    layer.run(
+        device, [("a", range(190))], [("a", range(5), None if caching.sees_ahead else [-1, 0, 0, 1, 2]), ("b", [0])]
+    )
 
 
 def main():
@@ -105,6 +123,7 @@ def main():
     for head_dim, caching in LOSSY:
         run_lossy_attention(device, head_dim, caching)
     run_hybrid(device)
+    run_rank(device)
     by_type = [module(block_type) for module in (weights_module, experts_module) for block_type in TYPES]
     attention = [attention_module(*each) for each in (*((head_dim, EXACT) for head_dim in HEAD_DIMS), *LOSSY)]
     modules = [*SHARED_MODULES, *attention, *by_type]

@@ -134,3 +134,15 @@ def test_a_window_is_the_same_as_forgetting_all_but_the_last_tokens(device):
     for end in (1, 70, 71, 134, 200):
         forgetful = Layer(2, 1, 16).run(OracleDevice(), [("a", range(max(end - 70, 0), end))])
         assert_close(windowed[end - 1], forgetful[-1], 2 * tolerance_of(device))
+
+
+@pytest.mark.parametrize(
+    "caching",
+    [Caching(sees_ahead=True), Caching(CacheType.q8_0, CacheType.q8_0, 16, sees_ahead=True)],
+    ids=["all", "window"],
+)
+def test_a_block_that_sees_ahead_matches_the_oracle(device, caching):
+    """The blocks cross a page and a split, and one is longer than a tile."""
+    layer = Layer(10, 2, 128, caching)
+    steps = [[("a", range(120)), ("b", range(200, 260))], [("a", range(120, 136)), ("b", range(260, 267))]]
+    assert_close(layer.run(device, *steps), layer.run(OracleDevice(), *steps), tolerance_of(device))

@@ -4,7 +4,7 @@ import pytest
 from engine.backends.oracle import OracleDevice
 from engine.files.blocks import F32
 from engine.programs import ops
-from engine.programs.batch import Batch
+from engine.programs.batch import Batch, line_to
 from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Format, Recurrent, Rows
 from tests.support.workbench import GUARD_BYTES, Bench, Weights, assert_close, beside_oracle, chain
@@ -101,3 +101,41 @@ def test_results_are_the_same_bits_however_rows_are_cut_into_steps(device, scene
 def test_a_tree_may_not_advance_recurrent_state():
     with Bench(OracleDevice()) as bench, pytest.raises(AssertionError, match="cannot branch"):
         Batch().add_sequence([], 0, [1, 2, 3], [-1, 0, 0], bench.recurrent(Recurrent(4, 0)))
+
+
+TREE = [-1, 0, 1, 2, 3, 4, 3, 6, 1, 8, 0, 10, 11, 11, 0]  # Its lines take more visits than a stage holds.
+
+
+@pytest.mark.parametrize("stored", [1, 5])
+@pytest.mark.parametrize("kept", [0, 1, 7, 13, 14])
+@pytest.mark.parametrize(
+    "scene",
+    [convolution(70, 4), delta_rule(1, 2, 44), delta_rule(1, 2, 64, then="norm")],
+    ids=["convolution", "rule", "normed"],
+)
+def test_a_tree_is_tried_without_a_trace_and_a_line_of_it_is_kept(device, scene, stored, kept):
+    """Every node, and the row after the kept line, has the bits that it would have in a plain sequence."""
+    weights, program, state, sequences = scene
+    inputs, nodes, after = sequences["a"], range(stored, stored + len(TREE)), stored + len(TREE)
+
+    def plainly(numbers):
+        chosen = {rows: values[[*range(stored), *numbers]] for rows, values in inputs.items()}
+        return run_steps(device, weights, program, state, {"a": chosen}, [{"a": stored + len(numbers)}])[-1]
+
+    def run(batch, numbers):
+        return bench.run(program, {rows: values[list(numbers)] for rows, values in inputs.items()}, batch)
+
+    line = line_to(kept, TREE)
+    with Bench(device, weights) as bench:
+        lease, (before, trial, later) = bench.recurrent(state), (Batch() for _ in range(3))
+        before.add_sequence([], 0, [0] * stored, recurrent=lease)
+        trial.add_sequence([], stored, [0] * len(TREE), TREE, lease, advances=False)
+        later.add_sequence([], stored + len(line), [0], recurrent=lease)
+        run(before, range(stored))
+        held = lease.buffer.read(state.offset, state.nbytes)
+        tried = run(trial, nodes)
+        np.testing.assert_array_equal(lease.buffer.read(state.offset, state.nbytes), held)
+        run(trial.keeping([line], [0] * len(TREE)), nodes)
+        [next_row] = run(later, [after])
+    np.testing.assert_array_equal(tried[kept], plainly([nodes[node] for node in line]))
+    np.testing.assert_array_equal(next_row, plainly([*(nodes[node] for node in line), after]))

@@ -35,7 +35,8 @@ def test_rope_store_attention_and_quantising_together_are_each_in_turn(device, r
     inputs = {operand: weights.normal(rows, operand.width) for operand in (angles, queries, keys, values)}
     step.rotate(queries, angles, head_dim)
     step.rotate(keys, angles, head_dim)
-    mixed = step.attend(queries, keys, values, kv, 0.2)
+    step.store(keys, values, kv)
+    mixed = step.attend(queries, kv, 0.2)
     rotate_queries, rotate_keys, store, attend = step.ops
 
     with Bench(device) as bench:

@@ -113,7 +113,7 @@ def test_a_control_groups_limit_counts_and_its_page_cache_is_free(tmp_path, file
 def test_budgets():
     def budget(device, *limits, main=None):
         settings = EngineSettings(model="", memory=limits)
-        return budget_of(settings, device, main or device, lambda: Capacity(24 * GIB, 20 * GIB)).nbytes
+        return budget_of(settings, device, [main or device, "cpu"], lambda: Capacity(24 * GIB, 20 * GIB)).nbytes
 
     assert budget("cpu") == 19 * GIB - 200 * MIB
     assert budget("cuda:0") == 20 * GIB - 256 * MIB

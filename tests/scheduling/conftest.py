@@ -1,8 +1,10 @@
 import copy
+from functools import partial
 
 import pytest
 
 from engine.files import ModelFile
+from engine.models.drafts import SmallDraft
 from engine.models.model import Model
 from engine.units import MIB
 from tests.support.models import write_llama
@@ -21,3 +23,10 @@ def hybrid(model):
     hybrid = copy.copy(model)
     hybrid.recurrent_bytes = 3 * MIB // 2
     return hybrid
+
+
+@pytest.fixture(scope="session")
+def drafted(model, tmp_path_factory):
+    """The same, with a draft of 3 MiB."""
+    path = write_llama(tmp_path_factory.mktemp("models") / "draft.gguf", layers=1, width=256, ffn=768, kv_heads=1)
+    return Model(model.file, take_draft=partial(SmallDraft, ModelFile(path)))

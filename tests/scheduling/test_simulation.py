@@ -8,7 +8,8 @@ import pytest
 from engine.errors import Trouble
 from engine.memory.pages import PagePool
 from engine.memory.pool import MemoryPool
-from engine.scheduling import scheduler, sharing
+from engine.scheduling import fitting, sharing
+from engine.stepper import Stepper
 from statemachine import State
 from tests.support.simulation import FakeBuffer, Simulation
 
@@ -17,19 +18,20 @@ REQUESTS = 30
 
 
 @pytest.mark.timeout(0)
-def test_the_promises_hold_after_every_step(model, hybrid):
+def test_the_promises_hold_after_every_step(model, hybrid, drafted):
     seen = Counter()
     for seed in SEEDS:
         try:
-            simulation = Simulation.of_seed(hybrid if seed % 2 else model, seed).run(REQUESTS)
+            simulation = Simulation.of_seed((model, hybrid, drafted)[seed % 3], seed).run(REQUESTS)
         except Exception as error:
             error.add_note(f"Replay with SEEDS={seed}:{seed + 1}")
             raise
-        seen += simulation.seen + Counter(compaction=simulation.device.copies)
+        seen += simulation.seen + Counter(compaction=simulation.device.copies, rollback=simulation.device.sequels)
     print(dict(seen))
     if len(SEEDS) >= 60:
         departures = [f"left in {state}" for state in (State.IDLE, State.PARKED, State.PREFILL, State.DECODING)]
-        hard_cases = {"clamp", "preempt", "compaction", State.DONE, *departures, *Trouble}
+        hard_cases = {"chunk_tokens", "draft_width", "park", "unpark", "rollback", "preempt", "compaction"}
+        hard_cases |= {State.DONE, *departures, *Trouble}
         assert not hard_cases - set(seen), "the simulation does not reach these"
 
 
@@ -43,16 +45,16 @@ def newest_prompt_only(jobs, chunk_tokens, share=sharing.share):
     return share(streams + [job for job in jobs if job not in streams][-1:], chunk_tokens)
 
 
-def any_step_will_do(self):
-    return sharing.share(self.running, 32)
+def any_step_will_do(self, jobs, **state):
+    return sharing.share(jobs, 32), 32
 
 
 def pages_alone(self, holdings):
     self.pages.release([page for held in holdings for page in held.pages])
 
 
-def one_state_for_all(self, sequences, pages, shape, cost=MemoryPool.cost):
-    return cost(self, 1, pages, shape)
+def one_state_for_all(self, sequences, pages, shape, with_draft=False, cost=MemoryPool.cost):
+    return cost(self, 1, pages, shape, with_draft)
 
 
 @pytest.mark.parametrize(
@@ -75,10 +77,11 @@ def test_a_planted_bug_in_recurrent_state_is_caught(hybrid, monkeypatch, name, f
     [
         (PagePool, "release", lambda self, pages: None, "pages leaked"),
         (FakeBuffer, "copy_from", lambda *arguments: None, "the answer changed"),
-        (scheduler.Scheduler, "_largest_step", any_step_will_do, "was not admitted"),
-        (scheduler, "share", newest_prompt_only, "the oldest request does not advance"),
+        (fitting.Fitting, "largest", any_step_will_do, "was not admitted"),
+        (fitting, "share", newest_prompt_only, "the oldest request does not advance"),
+        (Stepper, "_needs_sequel", lambda *arguments: False, "the answer changed"),
     ],
-    ids=["leaked pages", "lost copy", "skipped admission", "starvation"],
+    ids=["leaked pages", "lost copy", "skipped admission", "starvation", "no rollback"],
 )
 def test_a_planted_bug_is_caught(model, monkeypatch, owner, name, fault, complaint):
     monkeypatch.setattr(owner, name, fault)

@@ -22,7 +22,8 @@ class Layer:
         # So that tensor cores see the queries that the oracle does.
         self.queries[:] = rotated(rotated(self.queries, caching.keys).astype(np.float16).astype(float), caching.keys)
         self.step = Builder()
-        self.step.attend(*operands, self.kv, head_dim**-0.5)
+        self.step.store(*operands[1:], self.kv)
+        self.step.attend(operands[0], self.kv, head_dim**-0.5)
 
     def run(self, device, *steps):
         """Each step lists (sequence, tokens) or (sequence, tokens, parents). Returns the rows of all the steps."""

@@ -5,7 +5,7 @@ import numpy as np
 
 
 def plain_logits(path, tokens):
-    model = _Model(gguf.GGUFReader(path))
+    model = PlainQwen(path)
     return np.array([model.read(token, position) for position, token in enumerate(tokens)])
 
 
@@ -17,8 +17,9 @@ def softmax(x):
     return np.exp(x - np.logaddexp.reduce(x))
 
 
-class _Model:
-    def __init__(self, file):
+class PlainQwen:
+    def __init__(self, path):
+        file = gguf.GGUFReader(path)
         architecture = file.fields["general.architecture"].contents()
         self.settings = {key.removeprefix(f"{architecture}."): field.contents() for key, field in file.fields.items()}
         self.tensors = {tensor.name.removesuffix(".weight"): tensor.data.astype(float) for tensor in file.tensors}
@@ -31,12 +32,18 @@ class _Model:
         return weight * x / np.sqrt(np.mean(x * x, -1)[..., None] + self.settings["attention.layer_norm_rms_epsilon"])
 
     def read(self, token, position):
-        x = self.tensors["token_embd"][token]
-        for w in self.layers:
-            h = self.norm(x, w["attn_norm"])
-            x = x + (self.delta_net(w, h) if "ssm_conv1d" in w else self.attention(w, h, position))
-            x = x + self.feed_forward(w, self.norm(x, w.get("ffn_norm", w.get("post_attention_norm"))))
-        return self.tensors["output"] @ self.norm(x, self.tensors["output_norm"])
+        return self.tensors["output"] @ self.norm(self.layer_outputs(token, position)[-1], self.tensors["output_norm"])
+
+    def layer_outputs(self, token, position):
+        outputs = [self.tensors["token_embd"][token]]
+        for w in self.layers[: len(self.layers) - self.settings.get("nextn_predict_layers", 0)]:
+            outputs.append(self.layer(w, outputs[-1], position))
+        return outputs[1:]
+
+    def layer(self, w, x, position):
+        h = self.norm(x, w["attn_norm"])
+        x = x + (self.delta_net(w, h) if "ssm_conv1d" in w else self.attention(w, h, position))
+        return x + self.feed_forward(w, self.norm(x, w.get("ffn_norm", w.get("post_attention_norm"))))
 
     def attention(self, w, h, position):
         heads, dim = self.settings["attention.head_count"], self.settings["attention.key_length"]

@@ -23,7 +23,7 @@ class Reader:
 
     def __init__(self, path, device, host=None, placement=None, caching=EXACT):
         self.model, self.device = Model(ModelFile(path), caching), device
-        division, devices = Division(self.model, (placement or Placement()).on_host), [device, host][: 1 + bool(host)]
+        division, devices = Division(self.model, (placement or Placement()).site_of), [device, host][: 1 + bool(host)]
         self.pools = [
             MemoryPool(Ledger("test", 2**40, each.footprint.granule_bytes), division, each.footprint, site)
             for site, each in enumerate(devices)
@@ -55,8 +55,8 @@ class Reader:
             batch.draws = [Draw(0, row, 0, 0, 1, 0, 0, 0) for row in range(rows)]
             pool.lease_scratch(shape)
         self.runner.back()
-        self.runner.run_segments(shape, batches)
-        return self.runner.read(shape, self.model.logits, range(rows)).view(np.float32).reshape(rows, -1)
+        self.runner.run(shape, batches)
+        return self.runner.read(shape, self.model.logits, range(rows))
 
 
 def logits_of(path, device, tokens, chunk=None, **options):

@@ -5,10 +5,12 @@ write, and picks tokens from what it reads back through the pages. So a wrong pa
 changes the answer, and promise 2 is checked by equality with an answer worked out without any pages. For a hybrid,
 each digest follows from the one in the recurrent state instead, so a state that is lost or shared changes it too.
 Where the host runs a layer, it keeps digests of its own, and must arrive at the same picks.
+Guesses are scripted trees. A row on trial leaves its digest on a tape, from which the sequel must put it in place.
 """
 
 import random
 from collections import Counter
+from functools import cache
 
 import numpy as np
 
@@ -19,14 +21,21 @@ from engine.memory.ledger import Item, Ledger
 from engine.memory.pool import MemoryPool
 from engine.models.division import Division
 from engine.placement import Placement
+from engine.programs.batch import line_to
 from engine.programs.operands import PAGE_TOKENS
+from engine.programs.ops import Store
+from engine.programs.program import Purpose, Shape
 from engine.request import Sampling
 from engine.runner import Runner
 from engine.scheduling.arrival import ASSURED_OUTPUT_TOKENS
 from engine.scheduling.job import Exit, Job
 from engine.settings import EngineSettings
+from engine.speculation.proposal import Proposer
+from engine.speculation.speculator import Speculator
+from engine.stepper import Stepper
 from engine.units import MIB
 from statemachine import Event, Machine, State
+from tests.support.drafting import Coach, Eager
 
 VOCABULARY, END_TOKEN = 400, 0
 
@@ -72,7 +81,7 @@ class FakeDevice:
     def __init__(self, model, pool):
         self.model, self.budget_bytes, self.is_recurrent = model, pool.ledger.budget_bytes, pool.recurrent_bytes > 0
         self.picks = []
-        self.held_bytes = self.taken_by_others_bytes = self.copies = 0
+        self.held_bytes = self.taken_by_others_bytes = self.copies = self.sequels = 0
         self.busy = False
 
     def allocate(self, lease):
@@ -98,25 +107,52 @@ class FakeDevice:
         def digest(row, slot):
             return page_of(row, slot).get(slot % PAGE_TOKENS) if slot >= 0 else 0
 
+        is_sequel = isinstance(program.ops[0], Store)
+        if not is_sequel:
+            self.tape = {}
         for run in batch.runs:
             state = run.recurrent.buffer.contents if self.is_recurrent else {}
-            for row in batch.rows[run.first_row : run.first_row + run.rows]:
-                carried = self.is_recurrent and row.position > 0
-                state[0] = hash((state.get(0) if carried else digest(row, row.position - 1), row.token))
-                page_of(row, row.slot)[row.slot % PAGE_TOKENS] = state[0]
+            for index, row in enumerate(batch.rows[run.first_row : run.first_row + run.rows], run.first_row):
+                if not is_sequel:
+                    before = state.get(0) if self.is_recurrent and run.stored else digest(row, run.stored - 1)
+                    self.tape[index] = hash((self.tape.get(row.parent, before), row.token))
+                page_of(row, row.slot)[row.slot % PAGE_TOKENS] = self.tape[index]
+            if run.advances:
+                state[0] = self.tape[batch.visited(run)[-1]]
+        if is_sequel:
+            self.sequels += 1
+            return
+
         picks = self.picks = []
+        parents = [row.parent for row in batch.rows]
         for draw in batch.draws:
             row = batch.rows[draw.row]
-            page_ends = [*range(PAGE_TOKENS - 1, row.slot, PAGE_TOKENS), row.slot]
-            picks.append(next_token([digest(row, slot) for slot in page_ends], draw.seed))
+            line = line_to(draw.row, parents) if program.shape.purpose is Purpose.VERIFY else []
+            slots = {batch.rows[each].position: batch.rows[each].slot for each in line}
+            page_ends = [*range(PAGE_TOKENS - 1, row.position, PAGE_TOKENS), row.position]
+            picks.append(next_token([digest(row, slots.get(each, each)) for each in page_ends], draw.seed))
         if picks:
             bindings.scratch.contents[program.offsets[self.model.picks]] = np.array(picks, np.int32)
+
+
+class Idle(Proposer):
+    """Stands in for a draft model, which must be resident when it is asked to run."""
+
+    def __init__(self, simulation):
+        self.simulation, self.is_free = simulation, not simulation.parts.model.draft
+
+    def propose(self, proposals, step):
+        self.read_prompts(step)
+
+    def read_prompts(self, step):
+        for pool in self.simulation.parts.pools:
+            assert pool.weights.keys() == pool.portion.weight_groups.keys() and not pool.unloaded, "the draft is parked"
 
 
 class Client:
     """One request, checking all that it is told."""
 
-    def __init__(self, simulation, name, prompt, max_tokens, choices=1, stops=True):
+    def __init__(self, simulation, name, prompt, max_tokens, choices=1, stops=True, draft_budget=None):
         self.simulation, self.prompt, self.max_tokens, self.stops = simulation, prompt, max_tokens, stops
         self.promised, self.endings = False, Counter()
         self.arrived_s = simulation.now_s
@@ -128,6 +164,7 @@ class Client:
                 max_tokens=max_tokens,
                 sampling=Sampling(),
                 seed=seed,
+                draft_budget=draft_budget,
             )
             for seed in range(choices)
         ]
@@ -165,7 +202,7 @@ class Simulation:
         self.seen = Counter()  # What happened, so that a test can tell that the hard cases were reached.
         self.excuses = set()  # Troubles from outside that have occurred, and so may end a stream.
         self.trace, self.clients, self.admissions = [], [], {}
-        division = Division(model, Placement(layers=int(bool(host_ledger))).on_host)
+        division = Division(model, Placement(layers=int(bool(host_ledger))).site_of)
         ledgers = filter(None, (ledger, host_ledger))
         pools = [MemoryPool(each, division, Footprint(), site) for site, each in enumerate(ledgers)]
         self.parts = Assembly(division, pools, settings, self._log, lambda: self.now_s)
@@ -173,6 +210,10 @@ class Simulation:
         self.devices = [FakeDevice(model, pool) for pool in pools]
         self.device = self.devices[0]
         self.runner = Runner(division, pools, self.devices)
+        truth_of = cache(lambda job: undisturbed_answer(job.prompt, job.seed, job.max_tokens))
+        speculator = Speculator(Coach(Idle(self), truth_of, VOCABULARY), Eager(), lambda: 0.0)
+        self.stepper = Stepper(self.runner, speculator, lambda: 0.0)
+        self.parts.hold_persistent_draft(settings)
         self.runner.load()
 
     @classmethod
@@ -185,9 +226,11 @@ class Simulation:
             max_running=choose([1, 3, 8, 16]),
             max_queue=choose([0, 4, 64]),
             queue_timeout=choose([2.0, 240.0]),
+            budget=choose([0, 3, 15, 64] if not model.draft else [3, 15, 64]),
+            draft_residency=choose(["auto", "persistent", "request-scoped"]),
         )
         ledger = Ledger("fake", 0, choose([4096, 2 * MIB]))
-        weight_bytes = sum(ledger.charge(group.nbytes) for group in model.weight_groups)
+        weight_bytes = sum(ledger.charge(group.nbytes) for group in model.weight_groups if not group.role.is_draft)
         ledger.budget_bytes = weight_bytes + choose([7, 9, 12, 20, 40]) * MIB
         host_mib = choose([None, None, 5, 12])
         return cls(model, settings, ledger, seed, host_mib and Ledger("host", weight_bytes + host_mib * MIB, 4096))
@@ -209,7 +252,9 @@ class Simulation:
             pass
         assert all(client.endings[job] == 1 for client in self.clients for job in client.jobs), "a request never ended"
         for pool, device in zip(self.parts.pools, self.devices, strict=True):
-            assert pool.ledger.leased_bytes == device.held_bytes == pool.weight_bytes, "memory leaked"
+            draft_bytes = pool.cost(0, 0, Shape(1, 1), self.scheduler.holds_draft).get(Item.DRAFT, 0)
+            assert device.held_bytes <= pool.ledger.leased_bytes == pool.weight_bytes + draft_bytes, "memory leaked"
+            assert pool.unloaded or device.held_bytes == pool.ledger.leased_bytes, "memory leaked"
 
     def submit(self, prompt_tokens, max_tokens, **options):
         prompt = [self.random.randrange(VOCABULARY) for _ in range(prompt_tokens)]
@@ -238,7 +283,7 @@ class Simulation:
             self.runner.back()
             self.scheduler.held()
             disturb()
-            picks = self.runner.run(step)
+            picks = self.stepper.run(step)
             assert self.devices[-1].picks == self.device.picks, "the answer changed on the host"
         except MemoryError as error:
             self._set_busy(False)
@@ -267,7 +312,8 @@ class Simulation:
             for _ in range(choose([1, 1, 1, 6])):
                 longest = choose([5, 70, 70, 300, 900, 3000])
                 max_tokens = choose([1, 20, 150, 32_000, None])
-                self.submit(self.random.randint(1, longest), max_tokens, choices=choose([1, 1, 1, 3]))
+                options = {"choices": choose([1, 1, 1, 3]), "draft_budget": choose([None, None, 0, 7])}
+                self.submit(self.random.randint(1, longest), max_tokens, **options)
         elif roll < 0.015 and (jobs := [*self.scheduler.running, *self.scheduler.waiting]):
             self._leave(choose(jobs).owner)
         elif roll > 0.99 and (jobs := [job for job in self.scheduler.running if job.machine.state is State.PARKED]):
@@ -312,7 +358,7 @@ class Simulation:
         assert ages == sorted(ages), "a job lost its age"
 
     def _log(self, event, **fields):
-        self.seen[event] += 1
+        self.seen.update({event, fields.get("what", event)})
         self.trace.append((event, fields))
         if event == "admit":
             self.admissions.setdefault(fields["request_id"], len(self.admissions))

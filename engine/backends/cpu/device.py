@@ -73,6 +73,7 @@ class CpuDevice(HostDevice):
                 np.array([page.address for page in batch.pages], np.uintp),
                 np.array(batch.rows, ROW),
                 batch.packed_runs(),
+                np.array(batch.visits, np.int32),
                 np.array(batch.draws, DRAW),
                 np.array(batch.adjustments, ADJUSTMENT),
             )

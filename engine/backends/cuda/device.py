@@ -1,7 +1,7 @@
 """A card as a device."""
 
 from collections.abc import Iterable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,8 @@ from engine.backends import records
 from engine.backends.cpu import abi
 from engine.backends.cuda.buffers import STAGING_BYTES, CardBuffer, Staging
 from engine.backends.cuda.driver import Card, Handle
-from engine.backends.cuda.footprint import MOST_GRAPHS, CudaFootprint
+from engine.backends.cuda.footprint import CudaFootprint
+from engine.backends.cuda.graphs import Family, Graphs
 from engine.backends.cuda.inputs import STEP, Inputs
 from engine.backends.cuda.launches import Launch, launches_of
 from engine.backends.cuda.modules import OPTIONS, Module, most_shared_bytes
@@ -36,9 +37,7 @@ class CudaDevice:
         self._library = abi.load_library()
         self._uses_graphs = graphs
         self._kernels = cache(self._compile)
-        # For each of the latest shapes, a graph for each segment. One more shape's may be alive as it is replaced.
-        self._graphs_from = lru_cache(MOST_GRAPHS - 1)(lambda first, step_address: dict[Program, Handle]())
-        self._graphs: dict[Program, Handle] = {}
+        self._graphs, self._family = Graphs(), Family()
 
     def warm_up(self, programs: Iterable[Program]) -> None:
         """Compile these programs' kernels and run each on no rows, since the driver loads code on first use."""
@@ -79,13 +78,14 @@ class CudaDevice:
         assert bindings.inputs is not None
         step_address = bindings.inputs.address
         if not program.resumes:
-            self._graphs = self._graphs_from(program, step_address)
-        if self._uses_graphs and program not in self._graphs:
-            self._graphs[program] = self._capture(program, step_address)
+            self._family = self._graphs.family((program, step_address))
+        if self._uses_graphs and program not in self._family.graphs:
+            self._family.graphs[program] = self._capture(program, step_address)
+            self._graphs.trim()
         if not program.resumes:
             self._inputs.send(bindings, batch)
         if self._uses_graphs:
-            self.card.replay(self._graphs[program])
+            self.card.replay(self._family.graphs[program])
         else:
             self._launch_all(launches_of(program), step_address)
         self.card.wait()
@@ -95,8 +95,8 @@ class CudaDevice:
 
     def close(self) -> None:
         if not self.card.is_lost:  # See Card.retire.
-            self._graphs_from.cache_clear()
-            self._graphs = {}
+            self._graphs.clear()
+            self._family = Family()
 
     def _interleave(self, matrix: Matrix, rows: NDArray[np.uint8], target: NDArray[np.uint8]) -> None:
         if len(rows) % PANEL_ROWS:

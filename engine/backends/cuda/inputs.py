@@ -10,7 +10,7 @@ from engine.backends.device import Bindings
 from engine.programs.batch import ADJUSTMENT, DRAW, ROW, Batch
 from engine.units import round_up
 
-STEP = struct.Struct("5Q4i")
+STEP = struct.Struct("6Q4i")
 
 
 class Inputs:
@@ -28,6 +28,7 @@ class Inputs:
         sections = (
             np.array(batch.rows, ROW),
             batch.packed_runs(),
+            np.array(batch.visits, np.int32),
             np.array(batch.draws, DRAW),
             np.array([page.address for page in batch.pages], np.uint64),
             np.array(batch.adjustments, ADJUSTMENT),

@@ -13,6 +13,7 @@ from engine.backends.cuda.modules import (
     COMMON,
     DELTA_NET,
     HEADS,
+    RANK,
     ROUTING,
     Module,
     attention_module,
@@ -26,7 +27,7 @@ from engine.programs.program import Program
 from engine.units import ceil_div
 
 WARP, THREADS = 32, 256
-NORM_THREADS, THIN_THREADS, SAMPLE_THREADS = 512, 512, 1024
+NORM_THREADS, THIN_THREADS, SAMPLE_THREADS, RANK_THREADS = 512, 512, 1024, 1024
 TILE_THREADS, TILE_PANELS, TILE_ROWS, TILE_QUERIES = 128, 4, 48, 64
 MOST_SIBLINGS = 3
 FEW_ROWS = 64  # Up to this many leave a card idle, unless several blocks share each.
@@ -85,6 +86,8 @@ class _Lowering:
                     yield self.by_value(COMMON, "select_outputs", op.out, self.record(op))
                 case ops.Sample():
                     yield Launch(COMMON, "sample", (self.rows(op.out),), SAMPLE_THREADS, (self.record(op),))
+                case ops.Rank():
+                    yield Launch(RANK, "rank", (self.rows(op.out),), RANK_THREADS, (self.record(op),))
                 case ops.TurnHeads():
                     yield self.turn_heads(op)
                 case ops.GateHeads():

@@ -20,6 +20,8 @@ ATTENTION_SAMPLES = (
     *((padded_dim, EXACT) for padded_dim in PADDED_HEAD_DIMS),
     (64, Caching(CacheType.q8_0, CacheType.q4_0, window_tokens=3)),
     (128, Caching(CacheType.tq3_0, CacheType.f16, window_tokens=64)),
+    (128, Caching(sees_ahead=True)),
+    (128, Caching(CacheType.q8_0, CacheType.q8_0, window_tokens=16, sees_ahead=True)),
     (256, Caching(CacheType.q4_0, CacheType.tq3_0)),
     (256, Caching(CacheType.q8_0, CacheType.q8_0)),
 )
@@ -51,7 +53,8 @@ DELTA_NET = Module(
     "delta_net", ("delta_net.cu",), dict.fromkeys(("convolve", "delta_rule<32>", "delta_rule<128>", "gated_norm"), 0)
 )
 ROUTING = Module("routing", ("plan.cuh", "routing.cu"), dict.fromkeys(("route_and_dispatch", "mix"), 0))
-SHARED_MODULES = (COMMON, HEADS, DELTA_NET, ROUTING)  # The same for every weight type and size of head.
+RANK = Module("rank", ("rank.cu",), {"rank": 0})
+SHARED_MODULES = (COMMON, HEADS, DELTA_NET, ROUTING, RANK)  # The same for every weight type and size of head.
 
 
 @cache
@@ -99,8 +102,10 @@ def attention_module(padded_dim: int, caching: Caching) -> Module:
     kernels |= dict.fromkeys(
         ["merge_splits", *["encode_and_store"] * caching.is_quantised, *["undo_rotation"] * values.is_quantised], 0
     )
-    suffix = "" if caching == EXACT else f"_{keys.name}_{values.name}{'_windowed' * windowed}"
+    manner = "_windowed" * windowed + "_ahead" * caching.sees_ahead
+    suffix = "" if caching == EXACT else f"_{keys.name}_{values.name}{manner}"
     preamble = f"constexpr int KEY_BITS = {keys.value}, VALUE_BITS = {values.value}, WINDOWED = {windowed:d};\n"
+    preamble += f"constexpr int SEES_AHEAD = {caching.sees_ahead:d};\n"
     return Module(f"attention{padded_dim}{suffix}", ("cache.cuh", "attention.cu"), kernels, preamble)
 
 

@@ -133,10 +133,16 @@ class _Step:
                 share = sigmoid(self.values(op.share)) if op.share else 1
                 out[:] = _silu(self.values(op.out)) * self.values(op.up) * share
             case ops.Select():
-                out[:] = self.scratch(op.x)[[draw.row for draw in self.batch.draws]]
+                chosen = [draw.row for draw in self.batch.draws]  # In a sequel, they are rows of the step before.
+                out[:] = self.scratch(op.x, max(chosen, default=0) + 1)[chosen]
             case ops.Sample():
                 draws = zip(self.scratch(op.logits), self.batch.draws, strict=True)
                 out[:, 0] = [sample(logits, draw, self.batch) for logits, draw in draws]
+            case ops.Rank():
+                logits = self.values(op.logits)
+                out["token"] = np.argsort(-logits, axis=1, kind="stable")[:, : op.out.width]
+                odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+                out["probability"] = np.take_along_axis(odds / odds.sum(axis=1, keepdims=True), out["token"], axis=1)
             case ops.TurnHeads():
                 x = self.values(op.x).reshape(len(out), op.out.width // op.head_dim, -1)[..., : op.head_dim]
                 x = _normed(x, self.vector(op.weight), op.epsilon) if op.weight else x
@@ -150,12 +156,12 @@ class _Step:
                 out[:] = x.reshape(out.shape) * _silu(self.values(op.gates))
             case ops.Convolve():
                 x = self.values(op.x)
-                for run, history in self.runs(op.history, -1, op.x.width):
-                    out[run] = convolve(x[run], self.matrix(op.taps), history)
+                for line, history in self.lines(op.history, -1, op.x.width):
+                    out[line] = convolve(x[line], self.matrix(op.taps), history)
             case ops.DeltaRule():
                 x, betas, alphas = _heads(self.values(op.x), op.head_dim), self.values(op.betas), self.values(op.alphas)
-                for run, memory in self.runs(op.memory, -1, op.head_dim, op.head_dim):
-                    out[run] = delta_rule(x[run], betas[run], alphas[run], self.vector(op.rates), memory)
+                for line, memory in self.lines(op.memory, -1, op.head_dim, op.head_dim):
+                    out[line] = delta_rule(x[line], betas[line], alphas[line], self.vector(op.rates), memory)
             case ops.Route():
                 scores = self.values(op.scores)
                 out["expert"] = np.argsort(-scores, axis=1, kind="stable")[:, : op.out.width]
@@ -188,6 +194,8 @@ class _Step:
             line.append(self.batch.rows[line[-1].parent])
         slots = np.append(np.arange(line[-1].position), [ancestor.slot for ancestor in reversed(line)])
         seen = slots[-caching.window_tokens :] if caching.window_tokens else slots
+        if caching.sees_ahead:
+            seen = np.append(seen, np.arange(row.position + 1, row.last_position + 1))
         scores = op.scale * rotated(queries, caching.keys).reshape(op.kv.heads, -1, op.kv.head_dim) @ keys[:, seen].mT
         odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
         return rotated(odds @ values[:, seen] / odds.sum(axis=-1, keepdims=True), caching.values).ravel()
@@ -200,17 +208,19 @@ class _Step:
             y[chosen == expert] = x[chosen == expert] @ self.matrix(op.weight, [*range(first, first + y.shape[-1])]).T
         return y.reshape(len(y), -1)
 
-    def runs(self, state: Recurrent, *shape: int) -> Iterator[tuple[slice, Array]]:
-        """Each sequence's rows, and its state as they find it."""
+    def lines(self, state: Recurrent, *shape: int) -> Iterator[tuple[Array, Array]]:
+        """Each line of rows that a sequence visits, and the state that it starts from: a copy, if it only tries."""
         for run in self.batch.runs:
             assert run.recurrent is not None
             held = _view(run.recurrent.buffer, state.offset, state.nbytes).view(np.float32).reshape(shape)
-            if self.batch.rows[run.first_row].position == 0:
+            if run.stored == 0:
                 held[:] = 0
-            yield slice(run.first_row, run.first_row + run.rows), held
+            visited = np.array(self.batch.visited(run))
+            for line in np.split(visited, np.flatnonzero(visited == run.first_row)[1:]):
+                yield line, held if run.advances else held.copy()
 
-    def scratch(self, rows: Rows) -> Array:
-        count = len(self.batch.rows if rows.extent is Extent.ROWS else self.batch.draws)
+    def scratch(self, rows: Rows, count: int | None = None) -> Array:
+        count = count or len(self.batch.rows if rows.extent is Extent.ROWS else self.batch.draws)
         raw = _view(self.bindings.scratch, self.program.offsets[rows], count * rows.row_bytes)
         dtype: np.dtype[Any] = rows.format.value
         return raw.view(dtype).reshape(count, -1)

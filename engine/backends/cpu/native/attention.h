@@ -113,7 +113,7 @@ static void attend(const Op *op, const Step *step, int item) {
         memset(softmax.mixed[query], 0, ceil_div(dim, 64) * 64 * sizeof(float));
         softmax.total_odds[query] = splat(0);
         softmax.top_score[query] = -INFINITY;
-        softmax.position[query] = rows[query]->position;
+        softmax.position[query] = op->sees_ahead ? rows[query]->last_position : rows[query]->position;
         softmax.first_position[query] = greatest(0, rows[query]->position + 1 - op->window_tokens);
     }
 

@@ -2,22 +2,27 @@
 //   Shapes:  the history is [taps - 1][channels], oldest first. A head's memory is cut into slices of 32 values, each
 //            [key][value], so a lane owns a value and no sum crosses lanes. No scratch.
 //   Work:    an item is some channels, or one slice of one sequence's head. It takes the rows in order, and the slice
-//            stays in the first-level cache meanwhile. One row and a thousand are the same code.
+//            stays in the first-level cache meanwhile. One row and a thousand are the same code. Rows on trial
+//            work on a copy of the slice, and a tree is walked from its root once for each leaf.
 //   Limit:   memory bandwidth for one row; the multiplier in prefill, at four operations for each cell and row.
 //   Checked: against ops.Convolve, ops.DeltaRule and ops.GatedNorm in the oracle.
 #pragma once
 
 #include "rowwise.h"
 
-enum { ITEM_CHANNELS = 256, SLICE_VALUES = 32, SLICE_VECTORS = SLICE_VALUES / LANES };
+enum { ITEM_CHANNELS = 256, MAX_DELTA_DIM = 128, SLICE_VALUES = 32, SLICE_VECTORS = SLICE_VALUES / LANES };
 
 INLINE float *state_of(const Op *op, const Run *run) { return (float *)(run->recurrent + op->recurrent_offset); }
-INLINE bool starts_afresh(const Run *run) { return run->last_position + 1 == run->rows; }
 
-// Row `index` of a run's input. Those before the first are in the history.
-INLINE float *convolved_input(const Op *op, const Step *step, const Run *run, int index) {
-    if (index < 0) return state_of(op, run) + (size_t)(op->taps - 1 + index) * op->x_width;
-    return row_of(step, op->x, op->x_width, run->first_row + index);
+INLINE int visited(const Step *step, const Run *run, int visit) {
+    return run->is_tree ? step->visits[run->first_visit + visit] : run->first_row + visit;
+}
+
+// The inputs that a row's convolution meets, oldest first. Below zero, rows count back into the history.
+INLINE void find_window(const Op *op, const Step *step, const Run *run, int row, const float **window) {
+    for (int tap = op->taps - 1; tap >= 0; tap--, row = row < 0 ? row - 1 : step->rows[row].parent)
+        window[tap] = row < 0 ? state_of(op, run) + (size_t)(op->taps - 1 + row) * op->x_width
+                              : row_of(step, op->x, op->x_width, row);
 }
 
 static int convolve_items(const Op *op, const Step *step) {
@@ -29,14 +34,13 @@ static void convolve(const Op *op, const Step *step, int item) {
     int first = item / step->run_count * ITEM_CHANNELS, end = least(first + ITEM_CHANNELS, op->x_width);
     int taps = op->taps;
     size_t bytes = (end - first) * sizeof(float);
-    const float *panels = resolve(step, op->weight);
-    if (starts_afresh(run))
-        for (int index = 1 - taps; index < 0; index++) memset(convolved_input(op, step, run, index) + first, 0, bytes);
+    const float *panels = resolve(step, op->weight), *window[MAX_TAPS];
+    float *history = state_of(op, run) + first;
+    for (int tap = 0; run->stored == 0 && tap < taps - 1; tap++) memset(history + (size_t)tap * op->x_width, 0, bytes);
 
-    for (int row = 0; row < run->rows; row++) {
-        const float *window[MAX_TAPS];
-        for (int tap = 0; tap < taps; tap++) window[tap] = convolved_input(op, step, run, row + 1 - taps + tap);
-        float *out = row_of(step, op->out, op->out_width, run->first_row + row);
+    for (int row = run->first_row; row < run->first_row + run->rows; row++) {
+        find_window(op, step, run, row, window);
+        float *out = row_of(step, op->out, op->out_width, row);
         for (int at = first; at < end; at += LANES) {
             const float *weights = panels + at / PANEL_ROWS * PANEL_ROWS * taps + at % PANEL_ROWS;
             Floats sum = {0};
@@ -45,9 +49,9 @@ static void convolve(const Op *op, const Step *step, int item) {
             store_some(out + at, end - at, silu(sum));
         }
     }
-    for (int index = 1 - taps; index < 0; index++)
-        memcpy(convolved_input(op, step, run, index) + first, convolved_input(op, step, run, run->rows + index) + first,
-               bytes);
+    if (!run->advances) return;
+    find_window(op, step, run, visited(step, run, run->visits - 1), window);
+    for (int tap = 1; tap < taps; tap++) memcpy(history + (size_t)(tap - 1) * op->x_width, window[tap] + first, bytes);
 }
 
 // One row, as one head sees it. The query and key are as they came, and their factors bring them to length.
@@ -109,10 +113,13 @@ static void delta_rule(const Op *op, const Step *step, int item) {
     const Run *run = &step->runs[item / slices_per_run(op)];
     int dim = op->head_dim, slices = ceil_div(dim, SLICE_VALUES), head = item % slices_per_run(op) / slices;
     int first = item % slices * SLICE_VALUES, width = least(SLICE_VALUES, dim - first);
-    float *memory = state_of(op, run) + (size_t)(head * dim + first) * dim;
-    if (starts_afresh(run)) memset(memory, 0, dim * width * sizeof *memory);
+    _Alignas(64) float trial[MAX_DELTA_DIM * SLICE_VALUES];
+    float *held = state_of(op, run) + (size_t)(head * dim + first) * dim, *memory = run->advances ? held : trial;
+    if (run->stored == 0) memset(held, 0, dim * width * sizeof *held);
 
-    for (int row = run->first_row; row < run->first_row + run->rows; row++) {
+    for (int visit = 0; visit < run->visits; visit++) {
+        int row = visited(step, run, visit);
+        if (row == run->first_row && !run->advances) memcpy(trial, held, dim * width * sizeof *held);
         Token token = token_of(op, step, row, head);
         token.value += first;
         if (row + 1 < run->first_row + run->rows) {  // Rows lie too far apart for the processor to guess the next.

@@ -5,6 +5,7 @@
 #include "experts.h"
 #include "heads.h"
 #include "product.h"
+#include "rank.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -29,4 +30,5 @@ const Kernel KERNELS[KINDS] = {
     [DISPATCH] = {row_run_items, dispatch},
     [EXPERT_PRODUCT] = {expert_product_items, expert_product},
     [MIX] = {row_run_items, mix},
+    [RANK] = {live_rows, rank},
 };

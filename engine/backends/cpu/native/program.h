@@ -13,7 +13,7 @@ enum { PANEL_ROWS = 32, PAGE_TOKENS = 64, MAX_HEAD_DIM = 256, BLOCK_VALUES = 32,
 
 typedef enum {
     EMBED, ANGLES, NORM, QUANTISE, PRODUCT, ROTATE, STORE, ATTEND, GATE, SELECT, SAMPLE,
-    TURN_HEADS, GATE_HEADS, GATED_NORM, CONVOLVE, DELTA_RULE, ROUTE, DISPATCH, EXPERT_PRODUCT, MIX,
+    TURN_HEADS, GATE_HEADS, GATED_NORM, CONVOLVE, DELTA_RULE, ROUTE, DISPATCH, EXPERT_PRODUCT, MIX, RANK,
     KINDS
 } Kind;
 
@@ -38,16 +38,18 @@ typedef struct {
     int32_t turning;  // How many values of a head rope turns.
     int32_t taps, experts, experts_used;
     int32_t expert_rows;  // From one expert's matrix to the next.
+    int32_t sees_ahead;
     Operand x, other, third, weight, out, blocks;
 } Op;
 
 typedef struct {
-    int32_t token, position, slot, parent, first_page;
+    int32_t token, position, slot, parent, first_page, last_position;
 } Row;
 
 // The rows of one sequence.
 typedef struct {
-    int32_t first_row, rows, is_tree, last_position;
+    int32_t first_row, rows, is_tree, stored, last_position;
+    int32_t first_visit, visits, advances;
     uint8_t *recurrent;
 } Run;
 
@@ -70,6 +72,7 @@ typedef struct {
     uint8_t *const *pages;
     const Row *rows;
     const Run *runs;
+    const int32_t *visits;
     const Draw *draws;
     const Adjustment *adjustments;
     int32_t row_count, run_count, draw_count, threads;
@@ -86,6 +89,11 @@ typedef struct {
     int32_t expert;
     float weight;
 } Choice;
+
+typedef struct {
+    int32_t token;
+    float probability;
+} Guess;
 
 // Sorted rows that go to one expert together.
 typedef struct {

@@ -11,6 +11,7 @@
 //   Checked: against ops.Attend in the oracle.
 constexpr int SPLITS = 32, SPAN_PAGES = 2, TILE_QUERIES = 64, ATTENTION_THREADS = TILE_QUERIES / 16 * WARP;
 
+DEV int last_seen(const Row& row) { return SEES_AHEAD ? row.last_position : row.position; }
 DEV int splits_up_to(int position) { return min(position / (SPAN_PAGES * PAGE_TOKENS) + 1, SPLITS); }
 
 // What has been merged so far for one query, apart from its values.
@@ -163,7 +164,8 @@ template <int DIM> struct Softmax {
     float mixed[DIM / 8][4] = {};
     u32 odds[PAGE_TOKENS / 16][4];
 
-    DEV void weigh(const SharedRows<DIM>& queries, const SharedRows<DIM>& keys, const Op& op, const int (&visible)[2]) {
+    DEV void weigh(const SharedRows<DIM>& queries, const SharedRows<DIM>& keys, const Op& op, const int (&visible)[2],
+                   const u32 (&window)[2]) {
         int lane = lane_id();
         float scores[PAGE_TOKENS / 8][4] = {};
 #pragma unroll(DIM < 256 ? 2 : 1)
@@ -181,7 +183,7 @@ template <int DIM> struct Softmax {
             UNROLL for (int at = 0; at < PAGE_TOKENS / 4; at++) {
                 float& score = scores[at / 2][2 * upper + at % 2];
                 int token = at / 2 * 8 + lane % 4 * 2 + at % 2;
-                bool seen = WINDOWED ? (u32)(visible[upper] - 1 - token) < op.window_tokens : token < visible[upper];
+                bool seen = WINDOWED ? (u32)(visible[upper] - 1 - token) < window[upper] : token < visible[upper];
                 score = seen ? score * op.scalar : minus_infinity();
                 top = fmaxf(top, score);
             }
@@ -233,15 +235,17 @@ template <int DIM> DEV void attend_tile(const Op& op, const Tile& tile, int firs
         Softmax<DIM> softmax;
         while (pass.within(tile)) {  // Keys and values are each fetched again as soon as they have been used.
             int visible[2];
+            u32 window[2];
             UNROLL for (int upper = 0; upper < 2; upper++) {
                 int row = tile.row(min(first_query + 8 * upper, tile.end_query - 1));
                 bool takes_part = pass.row < 0 || pass.row == row;
-                visible[upper] = takes_part ? step->rows[row].position + 1 - pass.page * PAGE_TOKENS : 0;
+                visible[upper] = takes_part ? last_seen(step->rows[row]) + 1 - pass.page * PAGE_TOKENS : 0;
+                window[upper] = (u32)op.window_tokens + last_seen(step->rows[row]) - step->rows[row].position;
             }
             pass = pass.next(tile);
             copy_wait<1>();
             __syncthreads();
-            if (computes) softmax.weigh(queries, keys, op, visible);
+            if (computes) softmax.weigh(queries, keys, op, visible, window);
             copy_wait<0>();
             __syncthreads();
             fetch_page<DIM, false>(keys, tile, pass);
@@ -278,7 +282,7 @@ template <int DIM> DEV void attend_tile(const Op& op, const Tile& tile, int firs
 DEV Tile tile_of(const Op& op, const Step* step, Run run, int sharing, int index) {
     int first = run.first_row * sharing + index * TILE_QUERIES;
     int end = min(first + TILE_QUERIES, (run.first_row + run.rows) * sharing);
-    int first_row = first / sharing, last_row = (end - 1) / sharing, last_position = step->rows[last_row].position;
+    int first_row = first / sharing, last_row = (end - 1) / sharing, last_position = last_seen(step->rows[last_row]);
     for (int row = first_row; run.is_tree && row < last_row; row++)
         last_position = max(last_position, step->rows[row].position);
     int first_tree_page = run.is_tree ? step->rows[run.first_row].slot / PAGE_TOKENS : 1 << 30;
@@ -311,7 +315,7 @@ KERNEL(256) merge_splits(Op op, const Step* step) {
     int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x, dim = op.head_dim;
     if (row >= step->row_count || column >= op.out_width) return;
     const float* partial = partial_of(op, step, row, column / dim, 0);
-    int splits = splits_up_to(step->rows[row].position);
+    int splits = splits_up_to(last_seen(step->rows[row]));
     Merged merged;
     float value = 0;
 #pragma unroll 8

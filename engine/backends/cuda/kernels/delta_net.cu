@@ -2,6 +2,7 @@
 //   Shapes:  heads of up to 128 values, a multiple of 4. The history is [taps - 1][channels], oldest first, and a
 //            head's memory is [value][key]. op.blocks, where present, needs heads of whole blocks. No scratch.
 //   Order:   a sequence's rows go in order. Eight lanes share the keys of a value, and their sums are added as a tree.
+//            A tree of rows is walked from its root once for each leaf, and no row on trial writes the state.
 //   Work:    a thread of the delta rule keeps 16 keys by 2 values in registers for a whole run. For a few rows, a
 //            block takes a head and goes on to norm and quantise it. For many, four blocks share the head.
 //   Limit:   memory bandwidth for one row; in prefill, the chain of sums from one row to the next.
@@ -9,48 +10,59 @@
 constexpr int MAX_TAPS = 4, MAX_DIM = 128, KEY_LANES = 8, QUADS = MAX_DIM / KEY_LANES / 4, STAGE_ROWS = 16;
 
 DEV float* state_of(const Op& op, const Run& run) { return (float*)(run.recurrent + op.recurrent_offset); }
-DEV bool starts_afresh(const Run& run) { return run.last_position + 1 == run.rows; }
 
-// Weights and inputs are by age: 0 is the row itself.
-DEV float convolved(const float (&weights)[MAX_TAPS], const float (&inputs)[MAX_TAPS], int taps) {
-    float sum = 0;
-    UNROLL for (int age = MAX_TAPS - 1; age >= 0; age--)
-        if (age < taps) sum = fmaf(weights[age], inputs[age], sum);
-    return silu(sum);
+DEV int visited(const Step* step, const Run& run, int visit) {
+    return run.is_tree ? step->visits[run.first_visit + visit] : run.first_row + visit;
 }
+
+// One channel of the convolution. Weights and inputs are by age: 0 is the row itself.
+struct Channel {
+    const Row* rows;
+    const float* x;
+    i64 width;
+    int taps;
+    float weights[MAX_TAPS], inputs[MAX_TAPS];
+
+    // Returns whether the row reaches back into the history. Without one, that counts as zero.
+    DEV bool gather(int row, const float* history) {
+        bool reaches_back = false;
+        UNROLL for (int age = 0; age < MAX_TAPS; age++) {
+            if (age >= taps) continue;
+            reaches_back = row < 0;
+            inputs[age] = row >= 0 ? x[row * width] : history ? history[(taps - 1 + row) * width] : 0;
+            row = row >= 0 ? rows[row].parent : row - 1;
+        }
+        return reaches_back;
+    }
+
+    DEV float convolved() const {
+        float sum = 0;
+        UNROLL for (int age = MAX_TAPS - 1; age >= 0; age--)
+            if (age < taps) sum = fmaf(weights[age], inputs[age], sum);
+        return silu(sum);
+    }
+};
 
 // A thread for each channel. The rows of a run that reach back into its history are left to one thread, which can
 // then overwrite it. So block x takes the opening of run x, and also row x if that is in no run's opening.
 KERNEL(256) convolve(Op op, const Step* step) {
-    int index = blockIdx.x, channel = column_id(), taps = op.taps;
-    i64 width = op.x_width;
-    if (index >= step->row_count || channel >= width) return;
-    const float* x = resolve(step, op.x) + channel;
-    const float* panel = resolve(step, op.weight) + channel / PANEL_ROWS * PANEL_ROWS * taps + channel % PANEL_ROWS;
-    float *out = resolve(step, op.out) + channel, weights[MAX_TAPS], inputs[MAX_TAPS];
+    int index = blockIdx.x, column = column_id(), taps = op.taps;
+    if (index >= step->row_count || column >= op.x_width) return;
+    const float* panel = resolve(step, op.weight) + column / PANEL_ROWS * PANEL_ROWS * taps + column % PANEL_ROWS;
+    float* out = resolve(step, op.out) + column;
     Run run = step->runs[min(index, step->run_count - 1)];
-    bool in_opening = false;
-    UNROLL for (int age = 0; age < MAX_TAPS; age++) {
-        weights[age] = panel[max(taps - 1 - age, 0) * PANEL_ROWS];
-        inputs[age] = x[max(index - age, 0) * width];
-        in_opening |= age < taps - 1 && step->rows[max(index - age, 0)].parent < 0;
-    }
-    if (!in_opening) out[index * width] = convolved(weights, inputs, taps);
+    Channel channel = {step->rows, resolve(step, op.x) + column, op.x_width, taps};
+    UNROLL for (int age = 0; age < MAX_TAPS; age++) channel.weights[age] = panel[max(taps - 1 - age, 0) * PANEL_ROWS];
+    if (!channel.gather(index, nullptr)) out[index * channel.width] = channel.convolved();
     if (index >= step->run_count) return;
 
-    float* history = state_of(op, run) + channel;
-    x += run.first_row * width, out += run.first_row * width;
+    float *history = state_of(op, run) + column, *known = run.stored ? history : nullptr;
+    for (int row = run.first_row; row < run.first_row + (run.is_tree ? run.rows : min(run.rows, taps - 1)); row++)
+        if (channel.gather(row, known)) out[row * channel.width] = channel.convolved();
+    if (!run.advances) return;
+    channel.gather(visited(step, run, run.visits - 1), known);
     UNROLL for (int age = 0; age < MAX_TAPS - 1; age++)
-        inputs[age] = age < taps - 1 && !starts_afresh(run) ? history[(taps - 2 - age) * width] : 0;
-    for (int row = 0; row < min(run.rows, taps - 1); row++) {
-        UNROLL for (int age = MAX_TAPS - 1; age > 0; age--) inputs[age] = inputs[age - 1];
-        inputs[0] = x[row * width];
-        out[row * width] = convolved(weights, inputs, taps);
-    }
-    UNROLL for (int age = 0; age < MAX_TAPS - 1; age++) {
-        if (age >= taps - 1) continue;
-        history[(taps - 2 - age) * width] = run.rows < taps ? inputs[age] : x[(run.rows - 1 - age) * width];
-    }
+        if (age < taps - 1) history[(taps - 2 - age) * channel.width] = channel.inputs[age];
 }
 
 // By a whole warp.
@@ -78,7 +90,8 @@ KERNEL(256) gated_norm(Op op, const Step* step) {
 template <int VALUES> struct Token {
     float4 query[MAX_DIM / 4], key[MAX_DIM / 4];  // At their final lengths.
     float4 values[VALUES / 4];
-    float decay, strength, overlap, unused;  // The overlap is query · key.
+    float decay, strength, overlap;  // The overlap is query · key.
+    int row;
 };
 
 DEV float4 quad_at(const float* head, int at, int dim) { return at < dim ? *(const float4*)(head + at) : float4{}; }
@@ -118,17 +131,19 @@ template <int VALUES> DEV void stage_token(Token<VALUES>& token, const Op& op, c
     }
     if (own > 0) return;
     token.decay = expf(rate * (alpha > 20 ? alpha : log1pf(expf(alpha))));
-    token.strength = sigmoid(beta), token.overlap = overlap * query_factor * key_factor;
+    token.row = row, token.strength = sigmoid(beta), token.overlap = overlap * query_factor * key_factor;
 }
 
 // By the whole block, which has a thread for each four values of a stage.
 template <int VALUES>
-DEV void stage_rows(Token<VALUES> (&tokens)[STAGE_ROWS], const Op& op, const Step* step, int first, int count) {
-    int row = threadIdx.x / (VALUES / 4), quad = threadIdx.x % (VALUES / 4), staged = threadIdx.x / KEY_LANES;
-    const float* head = row_of(step, op.x, op.x_width, first + row) + (2 * op.kv_heads + blockIdx.y) * op.head_dim;
-    float4 values = quad_at(head, blockIdx.x * VALUES + 4 * quad, row < count ? op.head_dim : 0);
-    if (warp_id() * (WARP / KEY_LANES) < count) stage_token(tokens[staged], op, step, first + min(staged, count - 1));
-    tokens[row].values[quad] = values;
+DEV void stage_visits(Token<VALUES> (&tokens)[STAGE_ROWS], const Op& op, const Step* step, const Run& run, int first,
+                      int count) {
+    auto row_at = [&](int index) { return visited(step, run, first + min(index, count - 1)); };
+    int index = threadIdx.x / (VALUES / 4), quad = threadIdx.x % (VALUES / 4), staged = threadIdx.x / KEY_LANES;
+    const float* head = row_of(step, op.x, op.x_width, row_at(index)) + (2 * op.kv_heads + blockIdx.y) * op.head_dim;
+    float4 values = quad_at(head, blockIdx.x * VALUES + 4 * quad, index < count ? op.head_dim : 0);
+    if (warp_id() * (WARP / KEY_LANES) < count) stage_token(tokens[staged], op, step, row_at(staged));
+    tokens[index].values[quad] = values;
 }
 
 // A thread's share of a head's memory. Neighbouring lanes have the same keys, which halves the cost of reading them.
@@ -137,6 +152,11 @@ struct Cells {
 
     DEV static int first_value() { return warp_id() * 8 + lane_id() % 4 * 2; }  // Within the block's.
     DEV static int key_quad(int quad) { return quad * KEY_LANES + lane_id() / 4; }
+
+    DEV void load(const float* memory, int dim, int held_keys) {
+        UNROLL for (int v = 0; v < 2; v++) UNROLL for (int quad = 0; quad < QUADS; quad++)
+            of_value[v][quad] = quad_at(memory + v * dim, 4 * key_quad(quad), held_keys);
+    }
 
     DEV static float over_keys(float sum) {
         UNROLL for (int distance = 4; distance < WARP; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
@@ -176,26 +196,27 @@ template <int VALUES> KERNEL(4 * VALUES) delta_rule(Op op, Op norm, const Step* 
     bool warp_has_values = (int)blockIdx.x * VALUES + warp_id() * 8 < dim;
     for (int index = blockIdx.z; index < step->run_count; index += gridDim.z) {
         Run run = step->runs[index];
-        int end = run.first_row + run.rows, held_keys = value < dim && !starts_afresh(run) ? dim : 0;
+        int end = run.first_row + run.rows, held_keys = value < dim && run.stored ? dim : 0;
         float* memory = state_of(op, run) + (i64)(head * dim + value) * dim;
         float* out = resolve(step, op.out) + head * dim + value;
         Cells cells;
-        UNROLL for (int v = 0; v < 2; v++) UNROLL for (int quad = 0; quad < QUADS; quad++)
-            cells.of_value[v][quad] = quad_at(memory + v * dim, 4 * Cells::key_quad(quad), held_keys);
+        cells.load(memory, dim, held_keys);
 
-        for (int first = run.first_row; first < end; first += STAGE_ROWS) {
-            int count = min(STAGE_ROWS, end - first);
-            stage_rows(tokens, op, step, first, count);
+        for (int first = 0; first < run.visits; first += STAGE_ROWS) {
+            int count = min(STAGE_ROWS, run.visits - first);
+            stage_visits(tokens, op, step, run, first, count);
             __syncthreads();
-            for (int row = 0; warp_has_values && row < count; row++) {
-                float2 answers = cells.advance(tokens[row]);
-                if (lane_id() < 4 && value < dim) *(float2*)(out + (i64)(first + row) * op.out_width) = answers;
+            for (int at = 0; warp_has_values && at < count; at++) {
+                int row = tokens[at].row;
+                if (row == run.first_row && first + at > 0) cells.load(memory, dim, held_keys);
+                float2 answers = cells.advance(tokens[at]);
+                if (lane_id() < 4 && value < dim) *(float2*)(out + (i64)row * op.out_width) = answers;
             }
             __syncthreads();
         }
 
         UNROLL for (int v = 0; v < 2; v++) UNROLL for (int quad = 0; quad < QUADS; quad++)
-            if (int key = 4 * Cells::key_quad(quad); value < dim && key < dim)
+            if (int key = 4 * Cells::key_quad(quad); run.advances && value < dim && key < dim)
                 *(float4*)(memory + v * dim + key) = cells.of_value[v][quad];
         if (VALUES == MAX_DIM && norm.out.lease >= 0)
             for (int row = run.first_row + warp_id(); row < end; row += 4 * VALUES / WARP)

@@ -27,18 +27,20 @@ struct Op {
     int turning;  // How many values of a head rope turns.
     int taps, experts, experts_used;
     int expert_rows;  // From one expert's matrix to the next.
+    int sees_ahead;
     Operand x, other, third, weight, out;
     Operand blocks;  // Where `out` also goes, quantised.
 };
 
 struct Row {
-    int token, position, slot, parent, first_page;
+    int token, position, slot, parent, first_page, last_position;
 };
 
 // The rows of one sequence.
 struct Run {
-    int first_row, rows, is_tree;
+    int first_row, rows, is_tree, stored;
     int last_position;  // The highest.
+    int first_visit, visits, advances;
     u8* recurrent;
 };
 
@@ -60,6 +62,7 @@ struct Adjustment {
 struct Step {
     const Row* rows;
     const Run* runs;
+    const int* visits;
     const Draw* draws;
     u8* const* pages;
     const Adjustment* adjustments;

@@ -1,0 +1,28 @@
+// The likeliest few tokens of each row of logits, for a draft to propose.
+//   Shapes:  logits [draws, vocabulary]; out [draws, out_width] of a token and its probability. No scratch.
+//   Work:    an item is a row. One pass keeps the best in order, and a second sums the odds.
+//   Limit:   the first pass, which takes one value at a time.
+//   Checked: against ops.Rank in the oracle.
+#pragma once
+
+#include "vector.h"
+
+static void rank(const Op *op, const Step *step, int output) {
+    int size = op->x_width, last = op->out_width - 1;
+    const float *logits = row_of(step, op->x, size, output);
+    Guess *best = (Guess *)resolve(step, op->out) + output * op->out_width;  // With logits, until the end.
+    for (int place = 0; place <= last; place++) best[place] = (Guess){0, -INFINITY};
+    for (int token = 0; token < size; token++) {
+        if (!(logits[token] > best[last].probability)) continue;
+        int place = last;
+        for (; place > 0 && logits[token] > best[place - 1].probability; place--) best[place] = best[place - 1];
+        best[place] = (Guess){token, logits[token]};
+    }
+
+    float top_logit = best[0].probability;
+    Floats odds = splat(0);
+    for (int at = 0; at < size; at += LANES)
+        odds += exponential(load_some(logits + at, size - at, -INFINITY) - top_logit);
+    for (int place = 0; place <= last; place++)
+        best[place].probability = expf(best[place].probability - top_logit) / sum_of_lanes(odds);
+}

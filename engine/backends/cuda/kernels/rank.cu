@@ -1,0 +1,39 @@
+// The likeliest few tokens of each row of logits, for a draft to propose.
+//   Shapes:  logits [draws, vocabulary]; out [draws, out_width] of a token and its probability. No scratch.
+//   Work:    a block for each row. Each thread holds the best of its share, and the one that wins a place looks again.
+//   Limit:   one multiprocessor's path to the cache for two passes, and then one thread's for each place.
+//   Checked: against ops.Rank in the oracle.
+constexpr int RANK_THREADS = 1024;
+
+struct Guess {
+    int token;
+    float value;
+};
+
+// The first of the largest in this thread's share, among those that rank after `bound`.
+DEV Guess own_best(const float* logits, int size, Guess bound) {
+    Guess best = {0, minus_infinity()};
+    for_each<RANK_THREADS>(logits, size, [&](int token, float logit) {
+        bool is_open = logit < bound.value || (logit == bound.value && token > bound.token);
+        if (is_open && logit > best.value) best = {token, logit};
+    });
+    return best;
+}
+
+KERNEL(RANK_THREADS) rank(Op op, const Step* step) {
+    int output = blockIdx.x, size = op.x_width;
+    if (output >= step->draw_count) return;
+    const float* logits = row_of(step, op.x, size, output);
+    Guess own = own_best(logits, size, {-1, -minus_infinity()});
+    float top_logit = across_block<RANK_THREADS>(own.value, Largest()), odds = 0;
+    for_each<RANK_THREADS>(logits, size, [&](int, float logit) { odds += expf(logit - top_logit); });
+    odds = across_block<RANK_THREADS>(odds, Sum());
+
+    Guess* out = resolve<Guess>(step, op.out) + output * op.out_width;
+    for (int place = 0; place < op.out_width; place++) {
+        float logit = across_block<RANK_THREADS>(own.value, Largest());
+        int token = -across_block<RANK_THREADS>(own.value == logit ? -own.token : -size, Largest());
+        if (threadIdx.x == 0) out[place] = {token, expf(logit - top_logit) / odds};
+        if (own.token == token) own = own_best(logits, size, {token, logit});
+    }
+}

@@ -1,0 +1,49 @@
+"""From a request's sampling to the draws that kernels follow, and from logits to what is reported."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.programs.batch import Adjustment, Draw
+from engine.request import Logprob
+from engine.scheduling.job import Job
+
+REPEAT_WINDOW_TOKENS = 64
+
+
+class Draws:
+    def __init__(self) -> None:
+        self.draws: list[Draw] = []
+        self.adjustments: list[Adjustment] = []
+
+    def add(self, job: Job, row: int, drafted: Sequence[int] = ()) -> None:
+        """For the token that would follow, had the job already given these drafted ones."""
+        first, how = len(self.adjustments), job.sampling
+        self.adjustments += _adjustments(job, drafted)
+        filters = (how.temperature, min(how.top_k, 2**31 - 1), how.top_p, how.min_p)
+        self.draws.append(Draw(job.seed, row, *filters, first, len(self.adjustments) - first))
+
+
+def logprob_of(logits: NDArray[np.float32], token: int, top: int) -> Logprob:
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    top = min(top, len(logprobs))
+    likeliest = np.argpartition(-logprobs, top - 1)[:top].tolist() if top else []
+    ranked = sorted(likeliest, key=lambda other: (-logprobs[other], other))
+    return Logprob(token, float(logprobs[token]), [Logprob(other, float(logprobs[other])) for other in ranked])
+
+
+def _adjustments(job: Job, drafted: Sequence[int]) -> Iterator[Adjustment]:
+    how, recent, counts = job.sampling, set(), Counter[int]()
+    if how.repeat_penalty != 1:
+        recent = set([*job.tokens(job.length - REPEAT_WINDOW_TOKENS, job.length), *drafted][-REPEAT_WINDOW_TOKENS:])
+    if how.presence_penalty or how.frequency_penalty:
+        counts = job.output_counts.copy()
+        counts.update(drafted)
+    for token in {*recent, *counts, *how.logit_bias}:
+        shift = how.logit_bias.get(token, 0.0)
+        if token in counts:
+            shift -= how.presence_penalty + how.frequency_penalty * counts[token]
+        yield Adjustment(token, how.repeat_penalty if token in recent else 1.0, shift)

@@ -1,0 +1,61 @@
+"""A DFlash or DSpark draft under one set of names, whichever it came with."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from mmap import mmap
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from engine.errors import ModelFileError
+from engine.files.defects import Defect
+from engine.files.header import Tensor
+from engine.files.model_file import ModelFile
+
+ARCHITECTURE = "dflash"
+WINDOW, WINDOWED_LAYERS, CAUSAL = (f"attention.{key}" for key in ("sliding_window", "sliding_window_pattern", "causal"))
+DFLASH_2 = re.compile(r"DFlash2|_conv\b|candidate_selector|selector_rank|conv_kernel_size")
+
+
+def refuse_dflash_2(*names: str) -> None:
+    if any(map(DFLASH_2.search, names)):
+        raise Defect("it is a DFlash 2 draft, which is not supported; DFlash and DSpark are")
+
+
+class BlockDraftFile(ModelFile):
+    """Layers are named as Qwen3's are. Beside the usual keys there are `block_size`, `mask_token_id`, `taps`,
+    `target_depth` and `sample_from_anchor`."""
+
+    def __init__(
+        self, path: Path, mappings: Sequence[mmap], settings: Mapping[str, object], tensors: Mapping[str, Tensor]
+    ) -> None:
+        """`settings` lack the architecture's prefix, and are None where they were not given."""
+        refuse_dflash_2(*settings, *tensors)
+        self.path, self.mappings, self._settings = path, list(mappings), settings
+        self.metadata = {f"{ARCHITECTURE}.{key}": value for key, value in settings.items() if value is not None}
+        self.tensors = {
+            name: replace(
+                tensor, name=name, shape=(1, *tensor.shape)[-2:] if name == "conf_proj.weight" else tensor.shape
+            )
+            for name, tensor in tensors.items()
+        }
+
+    def overridden(self, rope_base: float | None, window_tokens: int | None) -> Self:
+        """Some converters wrote the wrong base, and no window. A new window is for all layers but the last."""
+        changes: dict[str, object] = {"rope.freq_base": rope_base} if rope_base else {}
+        if window_tokens is not None:
+            changes[WINDOW] = window_tokens
+            if not self.integer(f"{ARCHITECTURE}.{WINDOW}", 0):
+                layers = min(self.integer(f"{ARCHITECTURE}.block_count"), len(self.tensors))
+                changes[WINDOWED_LAYERS] = np.arange(layers) < layers - 1
+        return type(self)(self.path, self.mappings, {**self._settings, **changes}, self.tensors)
+
+    def mask_of(self, layer: int) -> tuple[int, bool]:
+        """The layer's window or 0, and whether a row sees the later ones. Unless told, only a window is causal."""
+        windowed = np.asarray(self.metadata.get(f"{ARCHITECTURE}.{WINDOWED_LAYERS}", [True] * (layer + 1)))
+        if windowed.dtype.kind not in "biu" or windowed.ndim != 1 or layer >= len(windowed):
+            raise ModelFileError(self.path, "it does not say, for each layer, whether that has a window")
+        window_tokens = max(self.integer(f"{ARCHITECTURE}.{WINDOW}", 0), 0) if windowed[layer] else 0
+        return window_tokens, not self.flag(f"{ARCHITECTURE}.{CAUSAL}", window_tokens > 0)

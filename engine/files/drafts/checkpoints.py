@@ -1,0 +1,98 @@
+"""Block drafts in safetensors. Nothing in them is permuted, so they are read where they lie, with no conversion."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from engine.files.blocks import BF16, F16, F32
+from engine.files.convert import checkpoint
+from engine.files.convert.config import Config, Dense
+from engine.files.convert.rope import convert_rope
+from engine.files.convert.safetensors import read_tensors
+from engine.files.defects import Defect, quoted
+from engine.files.drafts.block_file import CAUSAL, WINDOW, WINDOWED_LAYERS, BlockDraftFile, refuse_dflash_2
+from engine.files.header import Tensor
+
+TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
+# fmt: off
+NAMES = {
+    "norm": "output_norm", "embed_tokens": "token_embd", "lm_head": "output", "confidence_head.proj": "conf_proj",
+    "markov_head.markov_w1": "markov_w1", "markov_head.markov_w2": "markov_w2",
+    "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output", "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm",
+    "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down",
+}
+# fmt: on
+
+
+class _Kind(msgspec.Struct):
+    architectures: list[str] | None = None
+    dflash_config: dict[str, Any] | None = None
+
+
+class _Drafting(msgspec.Struct):
+    mask_token_id: int
+    block_size: int | None = None
+    target_layer_ids: list[int] | None = None
+    num_target_layers: int | None = None
+    layer_types: list[str] | None = None
+    sliding_window: int | None = None
+    is_causal: bool | None = None
+    input_embedding_scale: float | None = None
+    output_multiplier: float | None = None
+    final_logit_softcapping: float | None = None
+
+    def __post_init__(self) -> None:
+        scales = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": 0}
+        for key, neutral in scales.items():
+            if (value := getattr(self, key)) not in (None, neutral):
+                raise Defect(f"{key} is {quoted(value)}, which no supported target calls for")
+
+
+def is_block_draft(folder: Path) -> bool:
+    """From the settings alone, so that it can be asked before the weights are fetched."""
+    names = checkpoint.read_json(folder, checkpoint.CONFIG, _Kind, optional=True).architectures or []
+    refuse_dflash_2(*names)
+    return any("DFlash" in name or "DSpark" in name for name in names)
+
+
+def from_checkpoint(folder: Path, weights: str | None = None) -> BlockDraftFile:
+    given = checkpoint.read_json(folder, checkpoint.CONFIG, dict[str, Any])
+    with checkpoint.reading(checkpoint.CONFIG):
+        kind = msgspec.convert(given, _Kind)
+        given |= (kind.dflash_config or {}) | {"use_sliding_window": False}  # Here `layer_types` says so.
+        refuse_dflash_2(*(key for key, value in given.items() if value))
+        config, drafting = msgspec.convert(given, Config), msgspec.convert(given, _Drafting)
+        rope = convert_rope(config, multimodal=False)
+        if rope.divisors is not None:
+            raise Defect("a draft cannot have llama3 rope scaling")
+        windowed = [name == "sliding_attention" for name in drafting.layer_types or ()]
+        settings = config.metadata() | msgspec.convert(given, Dense).metadata() | rope.metadata
+    settings |= {
+        "block_count": config.num_hidden_layers,
+        "block_size": drafting.block_size,
+        "mask_token_id": drafting.mask_token_id,
+        "taps": None if drafting.target_layer_ids is None else np.array(drafting.target_layer_ids),
+        "target_depth": drafting.num_target_layers,
+        "sample_from_anchor": any("DSpark" in name for name in kind.architectures or ()),
+        WINDOW: drafting.sliding_window if any(windowed) else None,
+        WINDOWED_LAYERS: np.array(windowed) if any(windowed) else None,
+        CAUSAL: drafting.is_causal,
+    }
+    stored = read_tensors(folder, [weights] if weights else checkpoint.weight_files(folder))
+    tensors = {
+        _renamed(name): Tensor(name, TYPES[each.dtype], each.shape or (1,), each.offset, part)
+        for part, (name, each) in enumerate(stored.items())
+    }
+    return BlockDraftFile(folder, [each.data for each in stored.values()], settings, tensors)
+
+
+def _renamed(name: str) -> str:
+    if not (found := re.fullmatch(r"(?:layers(\.\d+\.))?(.+)(\.weight|\.bias)", name)):
+        return name
+    layer, stem, kind = found.groups()
+    return f"{f'blk{layer}' if layer else ''}{NAMES.get(stem, stem)}{kind}"

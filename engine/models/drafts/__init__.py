@@ -1,0 +1,26 @@
+"""Models that guess a target's next tokens. Which kind a file is, it says itself."""
+
+from collections.abc import Callable
+from functools import partial
+
+from engine.files.drafts import BlockDraftFile, open_draft
+from engine.models.drafts.base import Draft
+from engine.models.drafts.block import BlockDraft
+from engine.models.drafts.mtp import MtpDraft
+from engine.models.drafts.small import SmallDraft
+from engine.models.layers import Decoder
+from engine.models.parts import Parts
+from engine.settings import MTP, EngineSettings
+
+__all__ = ["BlockDraft", "Draft", "MtpDraft", "SmallDraft", "draft_taker"]
+
+
+def draft_taker(settings: EngineSettings) -> Callable[[Parts, Decoder], Draft] | None:
+    if not settings.has_draft_model:
+        return None
+    if settings.draft == MTP:
+        return MtpDraft
+    file = open_draft(settings.draft)
+    if isinstance(file, BlockDraftFile):
+        return partial(BlockDraft, file.overridden(settings.draft_rope_base, settings.draft_window))
+    return partial(SmallDraft, file)

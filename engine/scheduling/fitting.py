@@ -1,0 +1,90 @@
+"""The largest step that memory allows a set of jobs."""
+
+from collections.abc import Iterator, Sequence
+
+from engine.memory.pool import MemoryPool
+from engine.models.drafts import Draft
+from engine.models.drafts.base import MOST_DRAFTING_STREAMS
+from engine.programs.operands import PAGE_TOKENS
+from engine.programs.program import Purpose, Shape
+from engine.scheduling.job import Job, Step
+from engine.scheduling.sharing import share, wanted_chunk
+from engine.settings import EngineSettings
+from statemachine import State
+
+BRISK_CHUNK_TOKENS = 128  # A draft is parked before it slows prefill to less than this.
+
+
+class Fitting:
+    def __init__(
+        self, pools: Sequence[MemoryPool], settings: EngineSettings, least_chunk_tokens: int, draft: Draft | None
+    ) -> None:
+        self._pools, self._settings, self._least_chunk, self._draft = pools, settings, least_chunk_tokens, draft
+
+    def has_room_for(self, jobs: Sequence[Job]) -> bool:
+        """At full speed, though with no draft.
+
+        With a page to spare for each, or a newcomer might be preempted before it had made any headway.
+        """
+        pages = sum(job.pages_needed(further_tokens=PAGE_TOKENS) for job in jobs)
+        return self._fits(share(jobs, self.wanted_chunk(jobs)), len(jobs), pages)
+
+    def wanted_chunk(self, jobs: Sequence[Job]) -> int:
+        return wanted_chunk(jobs, self._settings.ubatch_size)
+
+    def wanted_width(self, jobs: Sequence[Job]) -> int:
+        """Nothing is drafted while a prompt is being read, since those steps have no idle rows to fill."""
+        if not self._settings.speculates or any(job.machine.state is not State.DECODING for job in jobs):
+            return 0
+        return max(job.draft.requested_width for job in jobs)
+
+    def largest(self, jobs: Sequence[Job], *, holds_draft: bool, starved: bool) -> tuple[Step, int] | None:
+        """The step and its chunk. If another program has starved the last step, only the least will do."""
+        choices = [(share(jobs, self._least_chunk), self._least_chunk)] if starved else self._choices(jobs, holds_draft)
+        fitting = (each for each in choices if self._fits(each[0], len(jobs), sum(map(each[0].pages, jobs))))
+        return next(fitting, None)
+
+    def draft_depth_tokens(self) -> int:
+        """The most that a lone sequence can hold while its draft model still fits beside it."""
+        assert self._draft is not None
+        shapes = [Shape(1, 1), Shape(2, 2, Purpose.VERIFY), *self._draft.shapes(1)]
+        pages = min(
+            pool.pages.pages_within(
+                pool.ledger.budget_bytes - sum(pool.cost(1, 0, pool.dearest(shapes), True).values())
+            )
+            for pool in self._pools
+        )
+        return max(pages * PAGE_TOKENS - max(self._draft.reach_tokens, 1), 0)
+
+    def _drafting(self, step: Step, width: int) -> Step:
+        if self._draft is None:
+            return step._replace(width=width, reach_tokens=width)
+        shapes = self._draft.shapes(min(len(step.rows), MOST_DRAFTING_STREAMS))
+        return Step(step.rows, width, True, shapes, max(width, self._draft.reach_tokens))
+
+    def _choices(self, jobs: Sequence[Job], holds_draft: bool) -> Iterator[tuple[Step, int]]:
+        """Best first: the chunk shrinks a little, the width is clamped, the draft is parked, the chunk shrinks more."""
+        wanted, draft = self.wanted_chunk(jobs), self._draft
+        plain = share(jobs, wanted)
+        for width in range(self.wanted_width(jobs), 0, -1):
+            yield self._drafting(plain, width), wanted
+
+        is_reading = any(job.machine.state is not State.DECODING and job.draft.requested_width for job in jobs)
+        if draft and (holds_draft or (is_reading and draft.reading_shapes(1))):
+            is_persistent = self._settings.draft_residency == "persistent"
+            for chunk in _halvings(wanted, self._least_chunk if is_persistent else min(wanted, BRISK_CHUNK_TOKENS)):
+                rows = share(jobs, chunk).rows
+                yield Step(rows, 0, True, draft.reading_shapes(sum(rows.values())) if is_reading else ()), chunk
+        for chunk in _halvings(wanted, self._least_chunk):
+            yield share(jobs, chunk), chunk
+
+    def _fits(self, step: Step, sequences: int, pages: int) -> bool:
+        shapes = step.shapes
+        return not any(pool.shortfall(sequences, pages, pool.dearest(shapes), step.holds_draft) for pool in self._pools)
+
+
+def _halvings(most: int, least: int) -> Iterator[int]:
+    while most > least:
+        yield most
+        most //= 2
+    yield least

@@ -1,0 +1,86 @@
+"""What pays. A drafted token costs a row, and what a row costs is learnt from the steps themselves."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # In rows.
+PRIOR_ROW_COST = 0.1  # In one-row steps. It errs on the low side, since only what is tried can be learnt.
+LEAST_GAIN, UNIT_GAIN = 0.1, 0.3  # How far one measurement moves a knot, or all of them together.
+FADING = 0.001  # How far a plain step moves the knots back to their priors, so that a verdict is not for ever.
+PASS_MARGIN = 1.3  # Another pass must promise this much more than it costs: its token is only a guess.
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._priors = [1 + PRIOR_ROW_COST * (rows - 1) for rows in KNOTS]
+        self._costs, self._visits = list(self._priors), [0] * len(KNOTS)
+        self._unit_s = self._pass_s = 0.0
+        self._seen_rows: set[int] = set()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a plain step has been timed, to measure the others against."""
+        return self._unit_s > 0
+
+    def step_s(self, rows: int) -> float:
+        index, share = _between_knots(rows)
+        return self._unit_s * (self._costs[index] + share * (self._costs[index + 1] - self._costs[index]))
+
+    def nodes_worth_verifying(self, streams: int, chances: Sequence[float]) -> int:
+        """How many, from the best on, give the most tokens a second."""
+        best, best_rate, tokens = 0, streams / self.step_s(streams), float(streams)
+        for count, chance in enumerate(chances, 1):
+            tokens += chance
+            if (rate := tokens / self.step_s(streams + count)) > best_rate:
+                best, best_rate = count, rate
+        return best
+
+    def least_chance(self, streams: int) -> float:
+        """Of a spine, for another pass of the draft and another row to earn their time."""
+        row_s = (self.step_s(streams + 4) - self.step_s(streams)) / 4
+        return PASS_MARGIN * (self._pass_s + row_s * streams) / self.step_s(streams)
+
+    def learn_pass(self, seconds: float) -> None:
+        self._pass_s = _towards(self._pass_s, seconds, UNIT_GAIN) if self._pass_s else seconds
+
+    def learn_step(self, streams: int, rows: int, seconds: float) -> None:
+        """Plain steps follow depth and load, which move all costs together. The others give the curve its shape."""
+        if rows not in self._seen_rows:  # Its program may have been built just now.
+            self._seen_rows.add(rows)
+        elif not self.is_ready:
+            self._unit_s = seconds / (1 + PRIOR_ROW_COST * (rows - 1))
+        elif rows == streams:
+            self._unit_s = _towards(self._unit_s, self._unit_s * seconds / self.step_s(rows), UNIT_GAIN)
+            self._costs = [
+                cost + FADING * (prior - cost) for cost, prior in zip(self._costs, self._priors, strict=True)
+            ]
+        else:
+            self._reshape(rows, seconds / self.step_s(rows))
+
+    def _reshape(self, rows: int, ratio: float) -> None:
+        index, share = _between_knots(rows)
+        for knot, weight in ((index, 1 - share), (index + 1, min(share, 1))):
+            if knot > 0 and weight > 0:
+                self._visits[knot] += 1
+                before = self._costs[knot]
+                self._costs[knot] = _towards(before, before * ratio, weight * max(1 / self._visits[knot], LEAST_GAIN))
+                self._spread(knot)
+
+    def _spread(self, knot: int) -> None:
+        """Those never tried follow its slope. More rows cost no less, and no more for each."""
+        cost, rows = self._costs[knot], KNOTS[knot]
+        for other, other_rows in enumerate(KNOTS[1:], 1):
+            if not self._visits[other]:
+                self._costs[other] = 1 + (cost - 1) * (other_rows - 1) / (rows - 1)
+            least, most = sorted((cost, cost * other_rows / rows))
+            self._costs[other] = max(min(self._costs[other], most), least, 1)
+
+
+def _between_knots(rows: int) -> tuple[int, float]:
+    index = min(bisect_right(KNOTS, rows), len(KNOTS) - 1) - 1
+    return index, (rows - KNOTS[index]) / (KNOTS[index + 1] - KNOTS[index])
+
+
+def _towards(value: float, measured: float, gain: float) -> float:
+    """One measurement may be far off, if the machine was busy with something else."""
+    return float(value * min(max(measured / value, 0.5), 2) ** gain)

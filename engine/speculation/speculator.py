@@ -1,0 +1,96 @@
+"""Each step's trees: as wide as was asked, as memory grants and as pays, whichever is least."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from engine.memory.pool import Holding
+from engine.models.division import MAIN
+from engine.models.drafts.base import MOST_DRAFTING_STREAMS
+from engine.programs.program import Shape
+from engine.scheduling.job import Job, Pick, Step
+from engine.speculation.pace import Pace
+from engine.speculation.proposal import Acceptance, Proposal, Proposer
+from engine.speculation.tree import Tree, ranked_nodes
+from statemachine import State
+
+MOST_LOSS_STEPS = 1.5  # The time, in plain steps, that a draft model may lately have lost before it is paused.
+KEPT_CREDIT = 0.95
+FIRST_PAUSE_STEPS, LONGEST_PAUSE_STEPS = 16, 256
+
+
+@dataclass
+class _Record:
+    """How drafting has gone for one answer."""
+
+    acceptance: Acceptance = field(default_factory=Acceptance)
+    credit_steps: float = 0.0
+    paused_steps: int = 0
+    next_pause_steps: int = FIRST_PAUSE_STEPS
+
+    def settle(self, saved_steps: float) -> None:
+        self.credit_steps = KEPT_CREDIT * self.credit_steps + saved_steps
+        if self.credit_steps > MOST_LOSS_STEPS:
+            self.next_pause_steps = FIRST_PAUSE_STEPS
+        elif self.credit_steps < -MOST_LOSS_STEPS:
+            self.credit_steps, self.paused_steps = -MOST_LOSS_STEPS / 2, self.next_pause_steps
+            self.next_pause_steps = min(2 * self.next_pause_steps, LONGEST_PAUSE_STEPS)
+
+
+class Speculator:
+    def __init__(self, proposer: Proposer, pace: Pace, clock_s: Callable[[], float]) -> None:
+        self._proposer, self._pace, self._clock_s = proposer, pace, clock_s
+        self._records = WeakKeyDictionary[Holding, _Record]()
+        self._proposals: list[Proposal] = []  # Of the step in progress.
+        self._drafting_s = 0.0
+
+    def draft(self, step: Step) -> dict[Job, Tree]:
+        """A tree for every job of the step, or for none."""
+        self._proposals, streams = [], len(step.rows)
+        if step.draft_shapes and not step.width:
+            self._proposer.read_prompts(step)
+        if not step.width or not self._pace.is_ready:
+            return {}
+
+        widths = {job: min(step.width, job.draft.requested_width, job.room_tokens) for job in step.rows}
+        for job, width in widths.items():
+            record = self._record(job)
+            if record.paused_steps:
+                record.paused_steps -= 1
+            elif width and (self._proposer.is_free or len(self._proposals) < MOST_DRAFTING_STREAMS):
+                self._proposals.append(Proposal(job, width, record.acceptance, self._pace.least_chance(streams)))
+        started_s = self._clock_s()
+        if self._proposals:
+            self._proposer.propose(self._proposals, step)
+        self._drafting_s = self._clock_s() - started_s
+
+        nodes = ranked_nodes(self._proposals, widths, step.width)
+        del nodes[self._pace.nodes_worth_verifying(streams, [node.chance for node in nodes]) :]
+        for node in nodes:
+            node.job.draft.proposed += 1
+        return {job: Tree.of(job, nodes) for job in step.rows} if nodes else {}
+
+    def learn(
+        self,
+        step: Step,
+        shape: Shape,
+        last_rows: Mapping[Job, int],
+        picks: Mapping[Job, Sequence[Pick]],
+        rows: int,
+        seconds: float,
+    ) -> None:
+        """The target has run this many rows in this time."""
+        self._proposer.follow(shape, last_rows)
+        streams, proposals, self._proposals = len(step.rows), [each for each in self._proposals if each.levels], []
+        if all(job.machine.state is State.DECODING for job in step.rows):
+            self._pace.learn_step(streams, rows, seconds)
+        for proposal in proposals:
+            proposal.learn([pick.token for pick in picks[proposal.job]])
+        if proposals and not self._proposer.is_free:
+            self._pace.learn_pass(self._drafting_s / max(len(each.levels) for each in proposals))
+            spent_steps = (self._pace.step_s(rows) + self._drafting_s) / self._pace.step_s(streams)
+            for proposal in proposals:
+                self._record(proposal.job).settle(sum(map(len, picks.values())) / streams - spent_steps)
+
+    def _record(self, job: Job) -> _Record:
+        return self._records.get(job.holdings[MAIN]) or self._records.setdefault(job.holdings[MAIN], _Record())

@@ -1,0 +1,78 @@
+"""One of the scheduler's steps from end to end: draft, run the target, and keep what it agrees with. It blocks."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from engine.drawing import Draws, logprob_of
+from engine.models.division import MAIN
+from engine.programs.batch import Batch, line_to
+from engine.programs.program import Purpose, Shape
+from engine.runner import Feed, Runner
+from engine.scheduling.job import Job, Pick, Step
+from engine.speculation.speculator import Speculator
+from engine.speculation.tree import Tree
+
+
+class Stepper:
+    def __init__(self, runner: Runner, speculator: Speculator, clock_s: Callable[[], float]) -> None:
+        self._runner, self._model, self._speculator, self._clock_s = runner, runner.model, speculator, clock_s
+
+    def run(self, step: Step) -> list[list[Pick]]:
+        """For each sampled job, the tokens that it gains."""
+        self._runner.fill()
+        trees = self._speculator.draft(step)
+        started_s = self._clock_s()
+        batches = self._batches(step, trees)
+        shape = self._runner.shape_for(batches, Purpose.VERIFY if trees else Purpose.PLAIN, step.shapes)
+        self._runner.run(shape, batches)
+
+        draws, runs = batches[MAIN].draws, dict(zip(step.rows, batches[MAIN].runs, strict=True))
+        tokens = self._runner.read(shape, self._model.picks, range(len(draws)))[:, 0].tolist() if draws else []
+        output_of = {draw.row: output for output, draw in enumerate(draws)}
+        lines: dict[Job, Sequence[int]] = {  # In a step with trees, every row is an output.
+            job: trees[job].accepted(tokens[run.first_row :]) if trees else range(run.rows) for job, run in runs.items()
+        }
+        picks = {}
+        for job in step.sampled:
+            outputs = (output_of[runs[job].first_row + index] for index in (lines[job] if trees else lines[job][-1:]))
+            picks[job] = [self._pick(job, shape, output, tokens[output]) for output in outputs]
+
+        if self._needs_sequel(shape, lines):
+            successors = tokens if trees else _successors(step, picks)
+            self._runner.run(shape, [batch.keeping([*lines.values()], successors) for batch in batches], sequel=True)
+        last_rows = {job: runs[job].first_row + lines[job][-1] for job in picks}
+        self._speculator.learn(step, shape, last_rows, picks, len(batches[MAIN].rows), self._clock_s() - started_s)
+        return list(picks.values())
+
+    def _batches(self, step: Step, trees: Mapping[Job, Tree]) -> list[Batch]:
+        feeds, draws, first_row = [], Draws(), 0
+        for job, rows in step.rows.items():
+            if tree := trees.get(job):
+                feeds.append(Feed(job.holdings, job.stored, tree.tokens, tree.parents, advances=False))
+                for node in range(len(tree.tokens)):
+                    draws.add(job, first_row + node, [tree.tokens[each] for each in line_to(node, tree.parents)[1:]])
+            else:
+                feeds.append(Feed(job.holdings, job.stored, job.tokens(job.stored, job.stored + rows)))
+                if rows == job.unread:
+                    draws.add(job, first_row + rows - 1)
+            first_row += len(feeds[-1].tokens)
+        return self._runner.batches(feeds, draws.draws, draws.adjustments)
+
+    def _pick(self, job: Job, shape: Shape, output: int, token: int) -> Pick:
+        if job.top_logprobs is None:
+            return Pick(token)
+        [logits] = self._runner.read(shape, self._model.logits, range(output, output + 1))
+        return Pick(token, logprob_of(logits, token, job.top_logprobs))
+
+    def _needs_sequel(self, shape: Shape, lines: Mapping[Job, Sequence[int]]) -> bool:
+        """Keys and values that are accepted in the order they were stored are in place already."""
+        if self._model.listings[Purpose.PLAIN, True].sequel:
+            return True
+        has_moved = any(line[-1] >= len(line) for line in lines.values())
+        return shape.purpose is Purpose.VERIFY and (has_moved or self._model.recurrent_bytes > 0)
+
+
+def _successors(step: Step, picks: Mapping[Job, Sequence[Pick]]) -> list[int]:
+    successors = []
+    for job, rows in step.rows.items():
+        successors += job.tokens(job.stored + 1, job.stored + 1 + rows) + [pick.token for pick in picks.get(job, ())]
+    return successors

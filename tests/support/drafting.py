@@ -1,0 +1,137 @@
+"""The real scheduler, speculator and runner, a turn at a time, with scripted guesses and no clock."""
+
+import random
+from collections import defaultdict
+
+from engine.assembly import Assembly
+from engine.memory.ledger import Ledger
+from engine.memory.pool import MemoryPool
+from engine.models.division import Division
+from engine.models.model import open_model
+from engine.placement import Placement
+from engine.programs.program import Purpose
+from engine.request import Sampling
+from engine.runner import Runner
+from engine.scheduling.job import Job
+from engine.settings import EngineSettings
+from engine.speculation.choice import proposer_for
+from engine.speculation.pace import Pace
+from engine.speculation.proposal import Guess, Proposer
+from engine.speculation.speculator import Speculator
+from engine.stepper import Stepper
+from statemachine import Machine
+
+GREEDY = Sampling(temperature=0)
+
+
+class Eager(Pace):
+    """Rows are free, so every width that is granted is used."""
+
+    is_ready = True
+
+    def step_s(self, rows):
+        return 1.0
+
+    def learn_step(self, streams, rows, seconds): ...
+
+
+class Coach(Proposer):
+    """Lets a proposer run, and then overwrites its guesses: random drafts are never right.
+
+    For a random number of positions the true token is among the guesses, often not first; then it is not.
+    """
+
+    def __init__(self, proposer, truth_of, vocabulary, right_levels=None):
+        self.proposer, self.is_free, self.truth_of, self.vocabulary = proposer, proposer.is_free, truth_of, vocabulary
+        self.follow, self.read_prompts = proposer.follow, proposer.read_prompts
+        self.random, self.right_levels = random.Random(0), right_levels
+
+    def propose(self, proposals, step):
+        depths = [each.most_levels for each in proposals]
+        self.proposer.propose(proposals, step)
+        for proposal, depth in zip(proposals, depths, strict=True):
+            truth = self.truth_of(proposal.job)[len(proposal.job.output) :][:depth]
+            right = self.random.choice([0, 1, 3, 8, 64]) if self.right_levels is None else self.right_levels
+            is_bushy = self.right_levels is None and self.random.random() < 0.7
+            proposal.levels, proposal.branches = [], True
+            for index, token in enumerate(truth):
+                tokens = [(token + shift + (index >= right)) % self.vocabulary for shift in range(3 if is_bushy else 1)]
+                self.random.shuffle(tokens)
+                proposal.levels.append([Guess(each, 0.9 if each == token else 0.6) for each in tokens])
+
+
+class Rig:
+    def __init__(self, target, *devices, placement=None, coach=None, pace=None, **settings):
+        """`coach` is given the proposer, and returns another."""
+        self.settings = EngineSettings(model=str(target), **settings)
+        self.model, self.trace, self.promised = open_model(self.settings), [], False
+        division = Division(self.model, (placement or Placement()).site_of)
+        self.pools = [
+            MemoryPool(Ledger("rig", 2**40, each.footprint.granule_bytes), division, each.footprint, site)
+            for site, each in enumerate(devices)
+        ]
+        self.parts = Assembly(division, self.pools, self.settings, self._log, lambda: 0.0)
+        self.scheduler, self.runner = self.parts.scheduler, Runner(division, self.pools, devices)
+        proposer = (coach or (lambda same: same))(proposer_for(self.runner))
+        self.stepper = Stepper(self.runner, Speculator(proposer, pace or Eager(), lambda: 0.0), lambda: 0.0)
+        self.picks, self.lines = defaultdict(list), []
+
+    def __enter__(self):
+        self.runner.load()
+        return self
+
+    def __exit__(self, *error):
+        self.scheduler.close(cut_short=True)
+        for pool in self.pools:
+            pool.release_weights()
+            pool.release_standing()
+            assert error[0] or pool.ledger.leased_bytes == 0
+
+    def submit(self, prompt, max_tokens, sampling=GREEDY, **options):
+        options |= {"prompt": list(prompt), "max_tokens": max_tokens, "sampling": sampling}
+        job = Job(owner=self, machine=Machine("rig", 0.0), seed=len(prompt), top_logprobs=1, **options)
+        self.scheduler.submit([job])
+        return job
+
+    def turn(self):
+        if step := self.scheduler.plan():
+            self.runner.back()
+            self.scheduler.held()
+            lines = self.stepper.run(step)
+            self.lines += map(len, lines)
+            self.scheduler.land(lines)
+        return step
+
+    def finish(self):
+        while self.turn():
+            pass
+
+    def watch_draft(self):
+        """From now on, the logits of the first job's draft: a list of passes, by the length of its sequence."""
+        seen, run = defaultdict(list), self.runner.run
+
+        def run_and_note(shape, batches, *, sequel=False):
+            run(shape, batches, sequel=sequel)
+            is_finished = sequel or not self.model.listing(shape).sequel
+            if shape.purpose is Purpose.DRAFT and batches[0].draws and is_finished:
+                logits = self.runner.read(shape, self.model.draft.logits, range(len(batches[0].draws)))
+                seen[self.scheduler.running[0].length].append(logits)
+
+        self.runner.run = run_and_note
+        return seen
+
+    def events(self, name, **fields):
+        return [each for event, each in self.trace if event == name and fields.items() <= each.items()]
+
+    def _log(self, event, **fields):
+        self.trace.append((event, fields))
+
+    # As the owner of every job.
+
+    def started(self): ...
+
+    def picked(self, job, pick):
+        self.picks[job].append(pick)
+        return False
+
+    def ended(self, job): ...
