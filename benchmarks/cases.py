@@ -17,6 +17,7 @@ class Case:
     title: str
     find: Callable[[], Path]
     budget_bytes: int | None = None  # For a model too large to be in memory twice.
+    speculates: bool = False  # Then the peer is plain decoding.
 
 
 def _written(stand_in: StandIn) -> Path:
@@ -34,6 +35,11 @@ _SIXTH_OF_30B = StandIn("Qwen3-30B-A3B-sixth-Q4_K_M", replace(QWEN3_30B_A3B.blue
 CASES = {
     "360m": Case("SmolLM2-360M, Q8_0", partial(locate, "hf:HuggingFaceTB/SmolLM2-360M-Instruct")),
     "1.7b": Case("SmolLM2-1.7B, Q4_K_M", partial(q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct")),
+    "drafts": Case(
+        "Speculation on SmolLM2-1.7B, Q4_K_M",
+        partial(q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+        speculates=True,
+    ),
     "hybrid": Case("Random weights in Qwen3.5-0.8B's shapes, Q4_K_M", partial(_written, QWEN35_0_8B)),
     "moe": Case(
         "Random weights in Qwen3-30B-A3B's shapes, with a sixth of its layers and vocabulary, Q4_K_M",

@@ -6,7 +6,7 @@ llama.cpp is given whichever of its two attention paths is faster for each measu
 import argparse
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import psutil
 from rich import box
@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from api.errors import CommandError
-from benchmarks import peer
+from benchmarks import peer, speculation
 from benchmarks.cases import CASES, USUAL, Case, case_for
 from benchmarks.trials import BATCHED, DECODE, PARKADE, PEERS, PREFILL, STREAMS, Runs, one_at_a_time, side_by_side
 from engine.backends.cpu.device import usable_cores
@@ -25,11 +25,21 @@ from engine.units import GIB
 CONSOLE = Console(width=120, markup=False, highlight=False)
 
 
-def table(runs: Runs) -> Table:
-    def summary(speeds: Sequence[float]) -> str:
-        digits = 1 if min(speeds) >= 10 else 2
-        return f"{statistics.median(speeds):.{digits}f} ({min(speeds):.{digits}f} to {max(speeds):.{digits}f})"
+def summary(speeds: Sequence[float]) -> str:
+    digits = 1 if min(speeds) >= 10 else 2
+    return f"{statistics.median(speeds):.{digits}f} ({min(speeds):.{digits}f} to {max(speeds):.{digits}f})"
 
+
+def speculation_table(outcomes: Iterable[speculation.Outcome]) -> Table:
+    result = Table("draft", "task", "tok/s: median (range)", "plain", "ratio", "tokens a step", box=box.MARKDOWN)
+    for each in outcomes:
+        ratio = statistics.median(each.drafted) / statistics.median(each.plain)
+        speeds, length = map(summary, (each.drafted, each.plain)), statistics.median(each.tokens_per_step)
+        result.add_row(each.draft.rpartition("/")[2], each.task, *speeds, f"{ratio:.2f}×", f"{length:.2f}")
+    return result
+
+
+def table(runs: Runs) -> Table:
     result = Table("tok/s: median (range)", PARKADE, "llama.cpp", "ratio", box=box.MARKDOWN)
     medians = {}
     for name in (name for name in (PREFILL, DECODE, BATCHED) if (name, PARKADE) in runs):
@@ -44,6 +54,9 @@ def table(runs: Runs) -> Table:
 
 def report(case: Case, threads: int, rounds: int) -> None:
     CONSOLE.print(f"\n{case.title}")
+    if case.speculates:
+        CONSOLE.print(speculation_table(speculation.outcomes(case.find(), threads, rounds)))
+        return
     if case.budget_bytes is None:
         CONSOLE.print(table(side_by_side(case.find(), threads, rounds)))
         return

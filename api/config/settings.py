@@ -117,7 +117,7 @@ FLAGS = (
          "The most drafted tokens that a step may verify; 0 is `--no-draft`", "15"),
     Flag("--draft-residency", "POLICY", values.one_of("auto", "persistent", "request-scoped"),
          "When a draft model is loaded: `auto`, `persistent` or `request-scoped`", "auto"),
-    Flag("--draft-device", "DEVICE", values.device, "Where a draft model runs", "with the target"),
+    Flag("--draft-device", "DEVICE", values.device, "Where a draft model runs; `auto` is with the target", "auto"),
     Flag("--draft-gpu", "N", values.count(0), "The same, as a card's number", "with the target"),
     Flag("--draft-rope-base", "X", values.within(ranges.RopeBase), "Corrects a DFlash or DSpark file", "the file's"),
     Flag("--draft-window", "N", values.count(0), "Corrects its sliding window; 0 is none", "the file's"),

@@ -34,7 +34,7 @@ class _Record:
             self.next_pause_steps = FIRST_PAUSE_STEPS
         elif self.credit_steps < -MOST_LOSS_STEPS:
             self.credit_steps, self.paused_steps = -MOST_LOSS_STEPS / 2, self.next_pause_steps
-            self.next_pause_steps = min(2 * self.next_pause_steps, LONGEST_PAUSE_STEPS)
+            self.next_pause_steps = min(4 * self.next_pause_steps, LONGEST_PAUSE_STEPS)
 
 
 class Speculator:
@@ -88,7 +88,7 @@ class Speculator:
             proposal.learn([pick.token for pick in picks[proposal.job]])
         if proposals and not self._proposer.is_free:
             self._pace.learn_pass(self._drafting_s / max(len(each.levels) for each in proposals))
-            spent_steps = (self._pace.step_s(rows) + self._drafting_s) / self._pace.step_s(streams)
+            spent_steps = (seconds + self._drafting_s) / self._pace.step_s(streams)
             for proposal in proposals:
                 self._record(proposal.job).settle(sum(map(len, picks.values())) / streams - spent_steps)
 

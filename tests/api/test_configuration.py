@@ -162,10 +162,14 @@ def test_a_wrong_file_names_the_key(toml, content, message):
     [
         (
             "--target T --draft D --bin X --max-ctx 200000 --budget 16 --fa-window 0 --prefill-drafter P",
-            {"max_ctx": 200000},
-            4,
+            {"max_ctx": 200000, "draft": "D", "budget": 16},
+            2,
         ),
-        ("--target T --max-ctx 65536 --budget 0 --prefill-compression off -ctk f16", {"max_ctx": 65536}, 2),
+        (
+            "--target T --max-ctx 65536 --budget 0 --prefill-compression off -ctk f16",
+            {"max_ctx": 65536, "budget": 0},
+            1,
+        ),
         (
             "-m T -ctk q8_0 -ctv q4_0 --fa-window 2048",
             {"cache_type_k": "q8_0", "cache_type_v": "q4_0", "fa_window": 2048},
@@ -174,20 +178,22 @@ def test_a_wrong_file_names_the_key(toml, content, message):
         (
             "--target T --draft D --daemon --prefill-drafter P --prefill-threshold 8000 --prefill-keep-ratio 0.05 "
             "--target-gpu 0 --draft-gpu 1 --draft-feature-mirror",
-            {"target_gpu": 0},
-            7,
+            {"target_gpu": 0, "draft": "D", "draft_gpu": 1},
+            5,
         ),
         (
             "-m T --alias NAME -c 32768 -ngl 99 --spec-draft-model D --spec-type draft-dspark --spec-draft-n-max 4 "
             "-ngld 99 --jinja -np 1 --port 8090 --no-mmap -b 1024 -ub 512 --ctx-checkpoints 4 --webui-mcp-proxy",
-            {"alias": "NAME", "max_ctx": 32768, "max_running": 1, "port": 8090, "n_gpu_layers": 99},
-            9,
+            {"alias": "NAME", "max_ctx": 32768, "max_running": 1, "port": 8090, "n_gpu_layers": 99}
+            | {"draft": "D", "budget": 4},
+            7,
         ),
         (
             "-m T --cpu-moe -c 524288 -b 8192 -ub 8192 -fa on --port 8000 -fit off --spec-draft-device none",
-            {"max_ctx": 524288, "ubatch_size": 8192, "cpu_moe": True},
-            4,
+            {"max_ctx": 524288, "ubatch_size": 8192, "cpu_moe": True, "draft_device": "cpu"},
+            3,
         ),
+        ("-m T --spec-type draft-mtp -ngld 0 --draft-max 3", {"draft": "mtp", "draft_device": "cpu", "budget": 3}, 0),
         ("-m T -cmoe -ncmoe 0 -ngl -1 -mg 1", {"cpu_moe": True, "n_cpu_moe": 0, "target_gpu": 1}, 0),
     ],
 )

@@ -19,7 +19,8 @@ def main():
         emulator.install()
     settings = EngineSettings(model="", device="cuda")
     try:
-        card = open_device(choose_device(settings), settings).card
+        choice = choose_device(settings)
+        card = open_device(choice.name, choice, settings).card
     except StartupError as error:
         return str(error)
     capacity = card.capacity()

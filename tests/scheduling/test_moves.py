@@ -124,7 +124,7 @@ def test_when_memory_is_taken_the_chunk_gives_way_before_the_request(model):
 
 
 def test_a_request_for_many_answers_does_not_keep_others_waiting_for_them_all(model):
-    simulation = scene(model, max_running=2)
+    simulation = scene(model, max_running=2, no_draft=True)  # So that two answers end together.
     many, _ = simulation.submit(10, 30, choices=20, stops=False), simulation.turn()
     single = simulation.submit(10, 1)
     while not single.endings:

@@ -67,6 +67,7 @@ def test_tokens_equal_plain_decoding(files, cpu, target, draft, width):
             assert [rig.picks[job] for job in jobs] == expected
             if not pressed:
                 assert max(rig.lines) >= min(width + 1, 10) and not rig.events("clamp")
+                assert rig.moves or width < 4
                 assert sum(job.draft.accepted for job in jobs) == sum(rig.lines) - len(rig.lines)
             elif width > 4:
                 granted = {clamp["granted"] for clamp in rig.events("clamp", what="draft_width")}
@@ -86,7 +87,7 @@ def test_tokens_equal_plain_decoding_on_cuda(files, cuda, target, draft):
             rig.turn()
         while rig.turn():
             jobs[0].draft.requested_width = jobs[1].draft.requested_width = widths.choice(WIDTHS)
-        assert [rig.picks[job] for job in jobs] == expected and max(rig.lines) > 3
+        assert [rig.picks[job] for job in jobs] == expected and max(rig.lines) > 3 and rig.moves
 
 
 @pytest.mark.parametrize("cache", ["q8_0", "tq3_0"])
@@ -94,7 +95,7 @@ def test_a_quantised_cache_is_rolled_back_too(files, cpu, cache):
     caching = {"cache_type_k": cache, "cache_type_v": cache, "fa_window": 40}
     expected = plain_picks(files["hybrid"], [cpu], 90, **caching)
     with Rig(files["hybrid"], cpu, draft=str(files["dflash"]), budget=22, coach=coach_for(expected), **caching) as rig:
-        assert [rig.picks[job] for job in speculate(rig, 90, pressed=True)] == expected
+        assert [rig.picks[job] for job in speculate(rig, 90, pressed=True)] == expected and rig.moves
 
 
 @pytest.mark.parametrize("draft", [*DRAFTS[1:], "mtp"])

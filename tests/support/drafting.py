@@ -1,4 +1,4 @@
-"""The real scheduler, speculator and runner, a turn at a time, with scripted guesses and no clock."""
+"""The real scheduler, speculator and runner, a turn at a time, with scripted guesses and clock."""
 
 import random
 from collections import defaultdict
@@ -56,15 +56,19 @@ class Coach(Proposer):
             proposal.levels, proposal.branches = [], True
             for index, token in enumerate(truth):
                 tokens = [(token + shift + (index >= right)) % self.vocabulary for shift in range(3 if is_bushy else 1)]
-                self.random.shuffle(tokens)
-                proposal.levels.append([Guess(each, 0.9 if each == token else 0.6) for each in tokens])
+                guesses = [Guess(each, 0.9 if each == token else self._decoy_score(is_bushy)) for each in tokens]
+                proposal.levels.append(sorted(guesses, key=lambda guess: -guess.score))
+
+    def _decoy_score(self, may_lead):
+        """A decoy that leads is stored first, and the true line must then be moved."""
+        return 0.95 if may_lead and self.random.random() < 0.15 else 0.6
 
 
 class Rig:
     def __init__(self, target, *devices, placement=None, coach=None, pace=None, **settings):
         """`coach` is given the proposer, and returns another."""
         self.settings = EngineSettings(model=str(target), **settings)
-        self.model, self.trace, self.promised = open_model(self.settings), [], False
+        self.model, self.trace, self.promised, self.now_s = open_model(self.settings), [], False, 0.0
         division = Division(self.model, (placement or Placement()).site_of)
         self.pools = [
             MemoryPool(Ledger("rig", 2**40, each.footprint.granule_bytes), division, each.footprint, site)
@@ -73,8 +77,17 @@ class Rig:
         self.parts = Assembly(division, self.pools, self.settings, self._log, lambda: 0.0)
         self.scheduler, self.runner = self.parts.scheduler, Runner(division, self.pools, devices)
         proposer = (coach or (lambda same: same))(proposer_for(self.runner))
-        self.stepper = Stepper(self.runner, Speculator(proposer, pace or Eager(), lambda: 0.0), lambda: 0.0)
-        self.picks, self.lines = defaultdict(list), []
+        self.stepper = Stepper(
+            self.runner, Speculator(proposer, pace or Eager(), lambda: self.now_s), lambda: self.now_s
+        )
+        self.picks, self.lines, self.moves = defaultdict(list), [], 0
+        needs_sequel = self.stepper._needs_sequel
+
+        def count_moves(shape, lines):
+            self.moves += any(line[-1] >= len(line) for line in lines.values())
+            return needs_sequel(shape, lines)
+
+        self.stepper._needs_sequel = count_moves
 
     def __enter__(self):
         self.runner.load()
@@ -128,7 +141,8 @@ class Rig:
 
     # As the owner of every job.
 
-    def started(self): ...
+    def started(self):
+        self.promised = True
 
     def picked(self, job, pick):
         self.picks[job].append(pick)

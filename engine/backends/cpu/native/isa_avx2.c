@@ -39,6 +39,7 @@ INLINE Ints dot(Ints sum, const Words *weights, const int8_t *activations, int c
                 q = _mm256_abs_epi8(q);
             }
             pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(q, values));
+            __asm__("" : "+x"(pairs));  // Or the compiler adds them as a tree, and spills the weights to do so.
         }
         sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
     }
