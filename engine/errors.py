@@ -30,6 +30,10 @@ class DeviceLost(Exception):
     """The device has failed in a way that only a new process can put right."""
 
 
+class StateSpoiled(MemoryError):
+    """Memory ran out in a step that had already advanced recurrent state, and so cannot be run again."""
+
+
 class BadRequest(Exception):
     """A request that is wrong in itself, whatever the load."""
 

@@ -68,10 +68,10 @@ def pools_for(division: Division, budgets: Sequence[Budget]) -> list[MemoryPool]
     return pools
 
 
-def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget], draft_site: int = MAIN) -> Placement:
+def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget]) -> Placement:
     """What the flags say, or else the fastest that fits: the embedding leaves the card, then experts, then layers."""
     if budgets[MAIN].device == "cpu":
-        return Placement(draft_site=draft_site)
+        return Placement()
     embedding = not model.is_tied  # A step reads a few rows of it, unless it is the output matrix too.
     depth = model.layer_count
     expert_depth = depth if any(group.role is Role.EXPERTS for group in model.weight_groups) else 0
@@ -80,7 +80,7 @@ def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget], dra
             depth if settings.n_gpu_layers is None or settings.n_gpu_layers >= ALL_LAYERS else settings.n_gpu_layers
         )
         expert_layers = expert_depth if settings.cpu_moe else min(settings.n_cpu_moe or 0, expert_depth)
-        return Placement(embedding, expert_layers, max(depth - on_card, 0), draft_site)
+        return Placement(embedding, expert_layers, max(depth - on_card, 0))
 
     @cache
     def pools_of(placement: Placement) -> list[MemoryPool]:
@@ -95,8 +95,8 @@ def place(model: Model, settings: EngineSettings, budgets: Sequence[Budget], dra
 
         return 0 if fits(placements[0]) else bisect_left(placements, True, key=fits)
 
-    ladder = [Placement(embedding, expert_layers, 0, draft_site) for expert_layers in range(expert_depth + 1)]
-    ladder += [Placement(embedding, expert_depth, layers, draft_site) for layers in range(1, depth + 1)]
+    ladder = [Placement(embedding, expert_layers) for expert_layers in range(expert_depth + 1)]
+    ladder += [Placement(embedding, expert_depth, layers) for layers in range(1, depth + 1)]
     max_ctx = settings.max_ctx if isinstance(settings.max_ctx, int) else model.context_tokens
     aim = min(AIMED_TOKENS + ASSURED_OUTPUT_TOKENS, max_ctx), min(AIMED_CHUNK_TOKENS, settings.ubatch_size)
     least = 1, min(LEAST_CHUNK_TOKENS, settings.ubatch_size)

@@ -5,14 +5,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from engine.assembly import Assembly
+from engine.assembly import Assembly, assemble
 from engine.backends.choice import Choice, choose_device, open_device
 from engine.errors import DeviceLost, StartupError, Unserved
 from engine.memory.budget import budget_of
 from engine.memory.host import Capacity, host_capacity
-from engine.models.division import MAIN, Division
+from engine.models.division import MAIN
 from engine.models.model import open_model
-from engine.placement import place, pools_for
 from engine.programs.operands import PAGE_TOKENS
 from engine.request import Sampling
 from engine.scheduling.arrival import ASSURED_OUTPUT_TOKENS
@@ -59,11 +58,8 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
     budgets = [
         budget_of(settings, name, choice.sites, partial(_measure, name, choice, settings)) for name in choice.sites
     ]
-    placement = place(model, settings, budgets, choice.draft_site)
-    division = Division(model, placement.site_of)
-    pools = pools_for(division, budgets)
-    parts = Assembly(
-        division, pools, settings, lambda event, /, **fields: None, lambda: 0.0, placement.pin(model, settings)
+    placement, parts = assemble(
+        model, settings, budgets, choice.draft_site, lambda event, /, **fields: None, lambda: 0.0
     )
     arrival = parts.arrival
     max_tokens = max_tokens or ASSURED_OUTPUT_TOKENS
@@ -81,7 +77,7 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
     depth_tokens, advice = parts.draft_limit() or (None, None)
     return Plan(
         fits=refusal is None,
-        budget_bytes=pools[MAIN].ledger.budget_bytes,
+        budget_bytes=parts.pools[MAIN].ledger.budget_bytes,
         peak_bytes=max(sum(phase.items.values()) for phase in phases if phase.device == choice.name),
         draft_width=width,
         draft_depth_tokens=depth_tokens,

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backends.device import Bindings, Device
+from engine.errors import StateSpoiled
 from engine.files import ModelFile, Tensor
 from engine.files.blocks import BF16, F16
 from engine.memory.ledger import Buffer, Item
@@ -97,7 +98,7 @@ class Runner:
                 has_advanced |= any(run.advances and run.recurrent for run in batches[site].runs)
         except MemoryError as error:
             if has_advanced:
-                raise RuntimeError("memory ran out in a step that had already advanced recurrent state") from error
+                raise StateSpoiled(*error.args) from error
             raise
 
     def read(self, shape: Shape, result: Rows, rows: range) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 
 from engine.assembly import Assembly
 from engine.backends.choice import choose_device
-from engine.errors import DeviceLost, ModelFileError, StartupError
+from engine.errors import DeviceLost, ModelFileError, StartupError, StateSpoiled
 from engine.files.split import model_name
 from engine.reply import Reply
 from engine.request import Request
@@ -141,7 +141,7 @@ class Engine:
             self._scheduler.held()
             picks = await anyio.to_thread.run_sync(self._stepper.run, step, limiter=device_thread)
         except MemoryError as error:
-            self._scheduler.starve(str(error))
+            self._scheduler.starve(str(error), spoiled=isinstance(error, StateSpoiled))
         except InterruptedError:
             self._scheduler.fault()
         except DeviceLost as error:

@@ -8,7 +8,7 @@ from functools import partial
 
 import structlog
 
-from engine.assembly import Assembly
+from engine.assembly import Assembly, assemble
 from engine.backends.choice import Choice, open_device
 from engine.backends.cpu.device import CpuDevice
 from engine.backends.device import Device
@@ -16,10 +16,10 @@ from engine.errors import NoRoom
 from engine.files.progress import progress_bar
 from engine.memory.budget import Budget, budget_of
 from engine.memory.host import host_capacity
-from engine.models.division import HOST, MAIN, Division
+from engine.models.division import HOST, MAIN
 from engine.models.model import Model, open_model
 from engine.models.parts import Role
-from engine.placement import Placement, place, pools_for
+from engine.placement import Placement
 from engine.programs.program import Purpose, Shape
 from engine.runner import Runner
 from engine.settings import NGRAM, EngineSettings
@@ -56,14 +56,12 @@ def prepare(settings: EngineSettings, choice: Choice, on_failure: ExitStack) -> 
         budget_of(settings, name, choice.sites, partial(capacities.__getitem__, name)).within(capacities[name])
         for name in choice.sites
     ]
-    placement = place(model, settings, budgets, choice.draft_site)
-    division = Division(model, placement.site_of)
-    pools = pools_for(division, budgets)
-    parts = Assembly(division, pools, settings, log.info, time.monotonic, placement.pin(model, settings))
-    if "cpu" in choice.sites[MAIN + 1 : len(pools)]:  # Looking up a few embeddings is not worth waking threads for.
+    placement, parts = assemble(model, settings, budgets, choice.draft_site, log.info, time.monotonic)
+    sites = choice.sites[: len(parts.pools)]
+    if "cpu" in sites[MAIN + 1 :]:  # Looking up a few embeddings is not worth waking threads for.
         computes = placement.layers or placement.expert_layers or placement.draft_site == HOST
         by_name["cpu"] = on_failure.enter_context(closing(CpuDevice(settings.threads if computes else 1)))
-    devices = [by_name[name] for name in choice.sites[: len(pools)]]
+    devices = [by_name[name] for name in sites]
     prepared = Prepared(settings, choice, placement, budgets[: len(devices)], parts, devices)
     _require_room(prepared, model)
     return prepared

@@ -184,3 +184,19 @@ def test_a_vocabulary_that_is_not_the_embeddings_is_refused(tmp_path):
     path = write_llama(tmp_path / "odd.gguf", tied=True, tensors={"token_embd.weight": np.ones((100, 64))})
     with pytest.raises(StartupError, match="272 tokens, but embeddings for 100"):
         Engine.load(on_cpu(model=str(path)))
+
+
+async def test_memory_refused_after_recurrent_state_has_advanced_costs_only_a_preemption(tmp_path, monkeypatch):
+    path, runs, run = write_qwen(tmp_path / "hybrid.gguf", "qwen35", mtp=True), [], CpuDevice.run
+
+    def refuse_the_first_sequel(*arguments):
+        runs.append(arguments)
+        if len(runs) == 2:
+            raise MemoryError("no room for a graph")
+        run(*arguments)
+
+    async with Engine.load(on_cpu(model=str(path), draft="mtp")).running() as engine:
+        expected, _ = await answer(engine, range(30), 20)
+        monkeypatch.setattr(CpuDevice, "run", refuse_the_first_sequel)
+        tokens, report = await answer(engine, range(30), 20)
+    assert tokens == expected and report.states.count("PREFILL") == 2

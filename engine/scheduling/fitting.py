@@ -36,7 +36,7 @@ class Fitting:
         """Nothing is drafted while a prompt is being read, since those steps have no idle rows to fill."""
         if not self._settings.speculates or any(job.machine.state is not State.DECODING for job in jobs):
             return 0
-        return max(job.draft.requested_width for job in jobs)
+        return max(job.draft.requested_width * job.may_draft for job in jobs)
 
     def largest(self, jobs: Sequence[Job], *, holds_draft: bool, starved: bool) -> tuple[Step, int] | None:
         """The step and its chunk. If another program has starved the last step, only the least will do."""
@@ -69,7 +69,7 @@ class Fitting:
         for width in range(self.wanted_width(jobs), 0, -1):
             yield self._drafting(plain, width), wanted
 
-        is_reading = any(job.machine.state is not State.DECODING and job.draft.requested_width for job in jobs)
+        is_reading = any(job.machine.state is not State.DECODING and job.may_draft for job in jobs)
         if draft and (holds_draft or (is_reading and draft.reading_shapes(1))):
             is_persistent = self._settings.draft_residency == "persistent"
             for chunk in _halvings(wanted, self._least_chunk if is_persistent else min(wanted, BRISK_CHUNK_TOKENS)):

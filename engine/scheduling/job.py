@@ -80,6 +80,11 @@ class Job:
         return [*self.prompt[start:stop], *self.output[max(start - offset, 0) : max(stop - offset, 0)]]
 
     @property
+    def may_draft(self) -> bool:
+        """The first token comes from prefill, and the last is never guessed."""
+        return self.draft.requested_width > 0 and (self.max_tokens or 0) > 2
+
+    @property
     def room_tokens(self) -> int:
         """How many more it may store, beyond those known now. The last token is never stored."""
         assert self.max_tokens is not None
@@ -112,4 +117,4 @@ class Step(NamedTuple):
         return [Shape.holding(rows, outputs), *verifying, *self.draft_shapes]
 
     def pages(self, job: Job) -> int:
-        return job.pages_needed(self.reach_tokens if job.draft.requested_width else 0)
+        return job.pages_needed(self.reach_tokens if job.may_draft else 0)

@@ -136,8 +136,11 @@ class Scheduler:
                     self._append(job, pick)
         self._end_turn()
 
-    def starve(self, detail: str) -> None:
-        """The system refused memory that the ledger had granted. The chunk gives way first, and then the youngest."""
+    def starve(self, detail: str, *, spoiled: bool = False) -> None:
+        """The system refused memory that the ledger had granted. The step gives way first, and then the youngest.
+
+        If it came too late for the step to be run again, all must read their text anew.
+        """
         youngest = self.running[-1]
         others = [job for job in self.running if job.owner is not youngest.owner]
         if not self._starved or youngest.exit is not None:
@@ -150,6 +153,9 @@ class Scheduler:
             for job in [*self.running, *self.waiting]:
                 if job.owner is youngest.owner:
                     self._turn_away(job, error)
+        for job in self.running:
+            if spoiled and job.exit is None:
+                self._preempt(job, Trouble.MEMORY_TAKEN)
         self._end_turn()
 
     def fault(self, *, fatal: bool = False) -> None:
@@ -196,7 +202,7 @@ class Scheduler:
         for what, granted in sorted(clamps.items() - self._clamps.items()):
             self._trace.note("clamp", self.running[0], what=what, requested=sizes[what][0], granted=granted)
         self._clamps = clamps
-        for job in self.running if wanted_width else ():
+        for job in (job for job in self.running if wanted_width and job.may_draft):
             job.draft.granted_width = min(job.draft.granted_width, step.width)
 
     def _park_draft(self, job: Job, cause: str) -> None:

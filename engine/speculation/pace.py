@@ -7,6 +7,7 @@ KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512) 
 PRIOR_ROW_COST = 0.1  # In one-row steps. It errs on the low side, since only what is tried can be learnt.
 LEAST_GAIN, UNIT_GAIN = 0.1, 0.3  # How far one measurement moves a knot, or all of them together.
 FADING = 0.001  # How far a plain step moves the knots back to their priors, so that a verdict is not for ever.
+MOST_STEPS_UNCHECKED, MOST_ERROR = 48, 1.25  # A plain step is forced this often, and again until it is this near.
 PASS_MARGIN = 1.3  # Another pass must promise this much more than it costs: its token is only a guess.
 
 
@@ -14,13 +15,15 @@ class Pace:
     def __init__(self) -> None:
         self._priors = [1 + PRIOR_ROW_COST * (rows - 1) for rows in KNOTS]
         self._costs, self._visits = list(self._priors), [0] * len(KNOTS)
+        self._checked_costs = list(self._priors)
         self._unit_s = self._pass_s = 0.0
         self._seen_rows: set[int] = set()
+        self._streams = self._steps_to_check = 0
 
     @property
     def is_ready(self) -> bool:
-        """Whether a plain step has been timed, to measure the others against."""
-        return self._unit_s > 0
+        """Whether a plain step has been timed lately, to measure the others against."""
+        return self._steps_to_check > 0
 
     def step_s(self, rows: int) -> float:
         index, share = _between_knots(rows)
@@ -45,17 +48,28 @@ class Pace:
 
     def learn_step(self, streams: int, rows: int, seconds: float) -> None:
         """Plain steps follow depth and load, which move all costs together. The others give the curve its shape."""
+        self._steps_to_check = self._steps_to_check - 1 if streams == self._streams else 0
+        self._streams = streams
         if rows not in self._seen_rows:  # Its program may have been built just now.
             self._seen_rows.add(rows)
-        elif not self.is_ready:
+        elif not self._unit_s:
             self._unit_s = seconds / (1 + PRIOR_ROW_COST * (rows - 1))
         elif rows == streams:
-            self._unit_s = _towards(self._unit_s, self._unit_s * seconds / self.step_s(rows), UNIT_GAIN)
-            self._costs = [
-                cost + FADING * (prior - cost) for cost, prior in zip(self._costs, self._priors, strict=True)
-            ]
+            self._check_unit(seconds / self.step_s(rows))
+        elif seconds * MOST_ERROR < self._unit_s:  # More rows cannot cost less than one.
+            self._steps_to_check = 0
         else:
             self._reshape(rows, seconds / self.step_s(rows))
+
+    def _check_unit(self, ratio: float) -> None:
+        """If it is far off, what has been learnt since the last check was measured against the wrong one."""
+        if 1 / MOST_ERROR < ratio < MOST_ERROR:
+            self._unit_s, self._steps_to_check = self._unit_s * ratio**UNIT_GAIN, MOST_STEPS_UNCHECKED
+            faded = zip(self._costs, self._priors, strict=True)
+            self._checked_costs = [cost + FADING * (prior - cost) for cost, prior in faded]
+        else:
+            self._unit_s, self._steps_to_check = self._unit_s * ratio**0.5, 0
+        self._costs = list(self._checked_costs)
 
     def _reshape(self, rows: int, ratio: float) -> None:
         index, share = _between_knots(rows)

@@ -12,6 +12,8 @@ from engine.scheduling.job import Job, Step
 from engine.speculation.model_proposer import ModelProposer
 from engine.speculation.proposal import Guess, Proposal, extend
 
+MOST_BACKLOG_TOKENS = 1024  # A draft that has missed more would spend most of an answer catching up.
+
 
 class SmallProposer(ModelProposer[SmallDraft]):
     """It takes in only tokens that are certain, so its own state never has to be rolled back."""
@@ -21,7 +23,7 @@ class SmallProposer(ModelProposer[SmallDraft]):
         self._stored = WeakKeyDictionary[Holding, int]()
 
     def read_prompts(self, step: Step) -> None:
-        feeds = [self._unread(job, rows) for job, rows in step.rows.items() if job.draft.requested_width]
+        feeds = [self._unread(job, rows) for job, rows in step.rows.items() if job.may_draft]
         if feeds := [feed for feed in feeds if feed.tokens]:
             self._run(step, feeds, ())
             self._note(feeds)
@@ -42,7 +44,8 @@ class SmallProposer(ModelProposer[SmallDraft]):
 
     def _unread(self, job: Job, most_tokens: int) -> Feed:
         stored = self._stored.get(job.holdings[MAIN], 0)
-        return Feed(job.holdings, stored, job.tokens(stored, stored + most_tokens))
+        is_lost = job.stored - stored > MOST_BACKLOG_TOKENS
+        return Feed(job.holdings, stored, [] if is_lost else job.tokens(stored, stored + most_tokens))
 
     def _guessed(self, proposal: Proposal) -> Feed:
         """Keys and values of guesses stay until they are overwritten. Recurrent state must meet them all again."""

@@ -169,6 +169,7 @@ def test_f13_a_clamp_is_traced_and_reported_and_changes_no_token(small):
 )
 def test_residency(small, policy, before, after):
     with serve(small[0], "--draft", small[1], "--draft-residency", policy) as server:
+        answer_of(server, max_tokens=2)  # Nothing can be drafted for it.
         assert residents(server)["draft"] is before
         answer_of(server)
         assert residents(server)["draft"] is after
@@ -211,3 +212,11 @@ def test_f4_a_draft_that_the_driver_refuses_in_part_is_not_held_at_all(small, tm
         assert refused == answer and use["granted_width"] == 0
         assert server.leased_bytes() == idle_bytes and len(server.trace("unpark")) == len(server.trace("park")) == 1
         assert answer_of(server, max_tokens=6)[0] == answer and residents(server)["draft"]
+
+
+@pytest.mark.parametrize("memory", ["12GiB", "16GiB"])
+def test_a_draft_that_never_fits_takes_nothing_and_moves_no_layer(real, memory):
+    flags = ["--memory", memory, "--memory", "cpu=32GiB", "--prompt-tokens", 1000]
+    drafted, alone = plan_27b(real, *flags), plan("--target", real["27B"], *CARD, *flags)
+    assert "never fits" in drafted.pop("draft_advice") and drafted.pop("draft_depth_tokens") == 0
+    assert drafted.items() <= alone.items()

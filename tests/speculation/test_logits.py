@@ -153,3 +153,23 @@ def test_dspark_matches_its_math(tmp_path, monkeypatch, device_and_tolerance, na
         logits, confidences = dspark_logits(target, config, weights, [*PROMPT, *job.output][:length])
         np.testing.assert_allclose(np.vstack(seen[length]), logits, atol=tolerance)
         np.testing.assert_allclose([level[0].score for level in proposal.levels], confidences, atol=tolerance)
+
+
+def test_a_checkpoints_other_spellings_are_read(files, cpu, tmp_path):
+    config = drafts.TINY | drafts.DSPARK
+    spelt = config | {
+        "dflash_config": {"mask_token_id": 256},
+        "aux_hidden_state_layer_ids": [1, 2],
+        "sample_from_anchor": False,
+    }
+    seen = []
+    for folder in (
+        drafts.write_checkpoint(tmp_path / "spelt", spelt, drafts.random_draft(config)),
+        drafts.write_checkpoint(tmp_path / "usual", config | {"architectures": ["DFlashDraftModel"]}),
+    ):
+        with Rig(files["dense"], cpu, draft=str(folder)) as rig:
+            seen.append(rig.watch_draft())
+            rig.submit(PROMPT, 4)
+            rig.finish()
+    np.testing.assert_equal(*seen)
+    assert seen[0]

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import statistics
 from functools import partial
 
 import pytest
@@ -94,3 +95,15 @@ def test_a_useless_draft_is_paused_before_it_costs_much(files, cpu, machine):
 def test_a_good_draft_gets_most_of_what_it_could(files, cpu, machine, right_levels):
     best = (right_levels + 1) / (COSTS[machine](right_levels + 1) + 0.2)
     assert speed_up(files, cpu, COSTS[machine], draft_s=0.2, right_levels=right_levels) > 0.75 * best
+
+
+@pytest.mark.parametrize("change", [1 / 5, 5])
+def test_the_width_recovers_when_all_steps_become_faster_or_slower(change):
+    """As between a deep request and a shallow one. At these chances and costs, two guesses pay best."""
+    pace, chances = Pace(), [0.6**depth for depth in range(1, 16)]
+    for unit_s in (1, change):
+        widths = []
+        for _ in range(300):
+            widths.append(pace.nodes_worth_verifying(1, chances) if pace.is_ready else 0)
+            pace.learn_step(1, 1 + widths[-1], unit_s * (1 + widths[-1] / 4))
+        assert statistics.median(widths[100:]) == 2 and widths.count(0) < 20

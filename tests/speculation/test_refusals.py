@@ -69,6 +69,13 @@ def test_other_mistakes(files, tmp_path):
     assert "this has none" in refusal(files["dense"], "mtp")
     assert "no such file" in refusal(files["dense"], tmp_path / "missing.gguf")
     assert "name different devices" in refusal(files["dense"], files["small"], draft_device="cpu", draft_gpu=1)
+    assert "is neither" in refusal(files["dense"], files["small"], draft_window=64)
+    for key, value, complaint in [
+        ("embedding_scale", 8.0, "embedding_scale"),
+        ("log_snr_conditioning", True, "log_snr"),
+    ]:
+        odd = drafts.write_draft_gguf(tmp_path / "odd.gguf", drafts.TINY, "dflash", metadata={f"dflash.{key}": value})
+        assert complaint in refusal(files["dense"], odd)
     weights = drafts.write_checkpoint(tmp_path / "short", drafts.TINY) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     assert "cut short" in refusal(files["dense"], weights)

@@ -213,7 +213,8 @@ class Simulation:
         truth_of = cache(lambda job: undisturbed_answer(job.prompt, job.seed, job.max_tokens))
         speculator = Speculator(Coach(Idle(self), truth_of, VOCABULARY), Eager(), lambda: 0.0)
         self.stepper = Stepper(self.runner, speculator, lambda: 0.0)
-        self.parts.hold_persistent_draft(settings)
+        if model.draft and self.parts.fitting.draft_depth_tokens():
+            self.parts.hold_persistent_draft(settings)
         self.runner.load()
 
     @classmethod

@@ -10,12 +10,15 @@ from typing import Self
 import numpy as np
 
 from engine.errors import ModelFileError
-from engine.files.defects import Defect
+from engine.files.defects import Defect, quoted
 from engine.files.header import Tensor
 from engine.files.model_file import ModelFile
 
 ARCHITECTURE = "dflash"
 WINDOW, WINDOWED_LAYERS, CAUSAL = (f"attention.{key}" for key in ("sliding_window", "sliding_window_pattern", "causal"))
+# What a checkpoint or a GGUF file calls each, and the value that changes nothing.
+SCALES = {"input_embedding_scale": 1, "embedding_scale": 1, "output_multiplier": 1, "logit_scale": 1}
+SCALES |= {"final_logit_softcapping": 0}
 DFLASH_2 = re.compile(r"DFlash2|_conv\b|candidate_selector|selector_rank|conv_kernel_size")
 
 
@@ -33,6 +36,9 @@ class BlockDraftFile(ModelFile):
     ) -> None:
         """`settings` lack the architecture's prefix, and are None where they were not given."""
         refuse_dflash_2(*settings, *tensors)
+        for key, neutral in SCALES.items():
+            if (value := settings.get(key)) is not None and (type(value) not in (int, float) or value != neutral):
+                raise Defect(f"{key} is {quoted(value)}, which no supported target calls for")
         self.path, self.mappings, self._settings = path, list(mappings), settings
         self.metadata = {f"{ARCHITECTURE}.{key}": value for key, value in settings.items() if value is not None}
         self.tensors = {
@@ -47,8 +53,8 @@ class BlockDraftFile(ModelFile):
         changes: dict[str, object] = {"rope.freq_base": rope_base} if rope_base else {}
         if window_tokens is not None:
             changes[WINDOW] = window_tokens
-            if not self.integer(f"{ARCHITECTURE}.{WINDOW}", 0):
-                layers = min(self.integer(f"{ARCHITECTURE}.block_count"), len(self.tensors))
+            layers = min(self.integer(f"{ARCHITECTURE}.block_count"), len(self.tensors))
+            if not any(self.mask_of(layer)[0] for layer in range(layers)):
                 changes[WINDOWED_LAYERS] = np.arange(layers) < layers - 1
         return type(self)(self.path, self.mappings, {**self._settings, **changes}, self.tensors)
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.files.blocks import BF16, F16, F32
 from engine.files.convert import checkpoint
 from engine.files.convert.config import Config, Dense
 from engine.files.convert.rope import convert_rope
 from engine.files.convert.safetensors import read_tensors
-from engine.files.defects import Defect, quoted
-from engine.files.drafts.block_file import CAUSAL, WINDOW, WINDOWED_LAYERS, BlockDraftFile, refuse_dflash_2
+from engine.files.defects import Defect
+from engine.files.drafts.block_file import CAUSAL, SCALES, WINDOW, WINDOWED_LAYERS, BlockDraftFile, refuse_dflash_2
 from engine.files.header import Tensor
 
 TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
@@ -42,15 +43,14 @@ class _Drafting(msgspec.Struct):
     layer_types: list[str] | None = None
     sliding_window: int | None = None
     is_causal: bool | None = None
-    input_embedding_scale: float | None = None
-    output_multiplier: float | None = None
-    final_logit_softcapping: float | None = None
+    sample_from_anchor: bool | None = None
+    aux_hidden_state_layer_ids: list[int] | None = None  # The layers that the stream enters, and not leaves.
 
-    def __post_init__(self) -> None:
-        scales = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": 0}
-        for key, neutral in scales.items():
-            if (value := getattr(self, key)) not in (None, neutral):
-                raise Defect(f"{key} is {quoted(value)}, which no supported target calls for")
+    @property
+    def taps(self) -> NDArray[np.int64] | None:
+        if self.target_layer_ids is not None:
+            return np.array(self.target_layer_ids)
+        return None if self.aux_hidden_state_layer_ids is None else np.array(self.aux_hidden_state_layer_ids) - 1
 
 
 def is_block_draft(folder: Path) -> bool:
@@ -72,13 +72,14 @@ def from_checkpoint(folder: Path, weights: str | None = None) -> BlockDraftFile:
             raise Defect("a draft cannot have llama3 rope scaling")
         windowed = [name == "sliding_attention" for name in drafting.layer_types or ()]
         settings = config.metadata() | msgspec.convert(given, Dense).metadata() | rope.metadata
-    settings |= {
+    is_dspark = any("DSpark" in name for name in kind.architectures or ())
+    settings |= {key: given.get(key) for key in SCALES} | {
         "block_count": config.num_hidden_layers,
         "block_size": drafting.block_size,
         "mask_token_id": drafting.mask_token_id,
-        "taps": None if drafting.target_layer_ids is None else np.array(drafting.target_layer_ids),
+        "taps": drafting.taps,
         "target_depth": drafting.num_target_layers,
-        "sample_from_anchor": any("DSpark" in name for name in kind.architectures or ()),
+        "sample_from_anchor": is_dspark if drafting.sample_from_anchor is None else drafting.sample_from_anchor,
         WINDOW: drafting.sliding_window if any(windowed) else None,
         WINDOWED_LAYERS: np.array(windowed) if any(windowed) else None,
         CAUSAL: drafting.is_causal,

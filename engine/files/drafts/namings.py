@@ -51,6 +51,7 @@ def from_gguf(file: ModelFile) -> BlockDraftFile:
     settings |= {
         "block_size": file.integer(f"{own}block_size", None),
         "mask_token_id": mask_token,
+        "log_snr_conditioning": file.flag(f"{own}log_snr_conditioning", None),
         "taps": None if taps is None else taps - naming.tap_shift,
         "sample_from_anchor": file.flag(f"{own}sample_from_anchor", is_dspark),
     }

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from engine.errors import StartupError
 from engine.files.drafts import BlockDraftFile, open_draft
 from engine.models.drafts.base import Draft
 from engine.models.drafts.block import BlockDraft
@@ -18,9 +19,11 @@ __all__ = ["BlockDraft", "Draft", "MtpDraft", "SmallDraft", "draft_taker"]
 def draft_taker(settings: EngineSettings) -> Callable[[Parts, Decoder], Draft] | None:
     if not settings.has_draft_model:
         return None
-    if settings.draft == MTP:
-        return MtpDraft
-    file = open_draft(settings.draft)
+    file = None if settings.draft == MTP else open_draft(settings.draft)
     if isinstance(file, BlockDraftFile):
         return partial(BlockDraft, file.overridden(settings.draft_rope_base, settings.draft_window))
-    return partial(SmallDraft, file)
+    if (settings.draft_rope_base, settings.draft_window) != (None, None):
+        raise StartupError(
+            f"--draft-rope-base and --draft-window are for DFlash and DSpark, and {settings.draft} is neither"
+        )
+    return partial(SmallDraft, file) if file else MtpDraft

@@ -66,12 +66,12 @@ class BlockDraft(Draft):
         self.markov = Markov.take(parts, vocabulary, width) if parts.has("markov_w1.weight") else None
         self.kind = "dspark" if self.markov else "dflash"
         noise = None
-        if parts.has("log_snr_fc1.weight"):
+        if file.flag(f"{ARCHITECTURE}.log_snr_conditioning", parts.has("log_snr_fc1.weight")):
             noise = (
                 Linear.take(parts, "log_snr_fc1", width, NOISE_FEATURES),
                 Linear.take(parts, "log_snr_fc2", width, width),
             )
-        parts.leave(r"token_embd\.|output\.|conf_proj\.")  # The first two are copies of the target's.
+        parts.leave(r"token_embd\.|output\.|conf_proj\.|log_snr_")  # The first two are copies of the target's.
         parts.refuse_leftovers()
         self._list(norm, noise)
 
