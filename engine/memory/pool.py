@@ -82,7 +82,7 @@ class MemoryPool:
         """For people. They know a model by the size of its tensors, so padding is set apart; and so is the tape."""
         rounding_bytes = max(items.get(Item.TARGET, 0) - self.tensor_bytes, 0)
         apart = {Item.TARGET: rounding_bytes, Item.SCRATCH: rollback_bytes}
-        named = {item.value: nbytes - apart.get(item, 0) for item, nbytes in items.items()}
+        named = {item.value: items.get(item, 0) - apart.get(item, 0) for item in Item}
         named |= {"rollback": rollback_bytes, "rounding": rounding_bytes}
         return {name: nbytes for name, nbytes in named.items() if nbytes}
 

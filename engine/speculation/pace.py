@@ -3,6 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
+from engine.programs.program import bucket
+
 KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # In rows.
 PRIOR_ROW_COST = 0.1  # In one-row steps. It errs on the low side, since only what is tried can be learnt.
 LEAST_GAIN, UNIT_GAIN = 0.1, 0.3  # How far one measurement moves a knot, or all of them together.
@@ -50,8 +52,8 @@ class Pace:
         """Plain steps follow depth and load, which move all costs together. The others give the curve its shape."""
         self._steps_to_check = self._steps_to_check - 1 if streams == self._streams else 0
         self._streams = streams
-        if rows not in self._seen_rows:  # Its program may have been built just now.
-            self._seen_rows.add(rows)
+        if bucket(rows) not in self._seen_rows:  # Its program may have been built just now.
+            self._seen_rows.add(bucket(rows))
         elif not self._unit_s:
             self._unit_s = seconds / (1 + PRIOR_ROW_COST * (rows - 1))
         elif rows == streams:

@@ -14,8 +14,8 @@ from engine.speculation.proposal import Acceptance, Proposal, Proposer
 from engine.speculation.tree import Tree, ranked_nodes
 from statemachine import State
 
-MOST_LOSS_STEPS = 1.5  # The time, in plain steps, that a draft model may lately have lost before it is paused.
-KEPT_CREDIT = 0.95
+MOST_LOSS_STEPS = 3  # The time, in plain steps, that a draft model may lately have lost before it is paused.
+KEPT_CREDIT = 0.98
 FIRST_PAUSE_STEPS, LONGEST_PAUSE_STEPS = 16, 256
 
 
@@ -88,6 +88,7 @@ class Speculator:
             proposal.learn([pick.token for pick in picks[proposal.job]])
         if proposals and not self._proposer.is_free:
             self._pace.learn_pass(self._drafting_s / max(len(each.levels) for each in proposals))
+            seconds = min(seconds, 2 * self._pace.step_s(rows))  # Any more was the machine's doing.
             spent_steps = (seconds + self._drafting_s) / self._pace.step_s(streams)
             for proposal in proposals:
                 self._record(proposal.job).settle(sum(map(len, picks.values())) / streams - spent_steps)
