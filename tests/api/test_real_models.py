@@ -44,3 +44,11 @@ def test_a_prompt_too_large_for_the_budget_is_refused_with_the_numbers(smollm_36
             assert server.chat("the quick brown fox " * 250_000).status_code == 400
         assert server.complete([1000] * 200_000, n=128).status_code == 400
         assert server.peak_resident_bytes() <= (450 + 200) * MIB
+
+
+def test_a_real_draft_is_often_right_and_changes_nothing(smollm_360m, smollm_135m):
+    with serve(smollm_360m, "--draft", smollm_135m) as server:
+        fields = {"temperature": 0.3, "seed": 1, "max_tokens": 40, "logprobs": True, "n": 2}
+        plain, drafted = (server.chat("List the months.", **fields, draft_budget=each).json() for each in (0, None))
+    assert drafted["choices"] == plain["choices"]
+    assert drafted["parkade"]["draft"]["accepted"] > 0

@@ -11,9 +11,12 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from engine import ModelFileError
 from engine.files import ModelFile, locate
+from engine.files.drafts import open_draft
 from tests.files.checkpoints import write_checkpoint
 from tests.files.probes import refusal, run_python
+from tests.support import drafts
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -205,3 +208,17 @@ def test_failures_are_one_line(hub, monkeypatch):
 def test_a_malformed_name_is_refused(hub, name):
     assert "write hf:owner/repo" in refusal(locate, name)
     assert hub.requests == 0
+
+
+def test_a_block_draft_is_fetched_as_it_is_and_dflash_2_is_refused_before_its_weights(hub, tmp_path):
+    folder = drafts.write_checkpoint(tmp_path / "draft", drafts.TINY | {"architectures": ["DFlash2DraftModel"]})
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(ModelFileError, match="DFlash 2"):
+        open_draft("hf:acme/tiny")
+    assert hub.downloads == ["config.json"]
+
+    shutil.rmtree(tmp_path / "hub")
+    hub.files["config.json"] = json.dumps(drafts.TINY).encode()
+    assert open_draft("hf:acme/tiny").tensors["fc.weight"].shape == (64, 128)
+    hub.hangs_up = True
+    assert open_draft("hf:acme/tiny").integer("dflash.block_size") == 8

@@ -15,7 +15,7 @@ from engine.speculation.block import BlockProposer
 from tests.speculation.plain_drafts import dspark_logits, mtp_logits
 from tests.support import drafts
 from tests.support.drafting import Coach, Rig
-from tests.support.models import write_gguf
+from tests.support.models import write_gguf, write_llama
 from tests.support.qwen import write_qwen
 
 MASKS = ("draft", "draft_swa", "draft_swa_noncausal")
@@ -155,19 +155,21 @@ def test_dspark_matches_its_math(tmp_path, monkeypatch, device_and_tolerance, na
         np.testing.assert_allclose([level[0].score for level in proposal.levels], confidences, atol=tolerance)
 
 
-def test_a_checkpoints_other_spellings_are_read(files, cpu, tmp_path):
-    config = drafts.TINY | drafts.DSPARK
-    spelt = config | {
-        "dflash_config": {"mask_token_id": 256},
-        "aux_hidden_state_layer_ids": [1, 2],
-        "sample_from_anchor": False,
-    }
-    seen = []
-    for folder in (
-        drafts.write_checkpoint(tmp_path / "spelt", spelt, drafts.random_draft(config)),
-        drafts.write_checkpoint(tmp_path / "usual", config | {"architectures": ["DFlashDraftModel"]}),
-    ):
-        with Rig(files["dense"], cpu, draft=str(folder)) as rig:
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"aux_hidden_state_layer_ids": [2, 4, 6]},
+        {},
+        {"architectures": ["DSparkDraftModel"], "sample_from_anchor": False},
+    ],
+    ids=["layers entered", "default taps", "alignment"],
+)
+def test_a_checkpoints_other_spellings_are_read(cpu, tmp_path, spelling):
+    target, seen = write_llama(tmp_path / "target.gguf", layers=8), []
+    usual = drafts.TINY | {"dflash_config": {"mask_token_id": 256, "target_layer_ids": [1, 3, 5]}}
+    for index, config in enumerate((usual, usual | {"dflash_config": {"mask_token_id": 256}} | spelling)):
+        folder = drafts.write_checkpoint(tmp_path / str(index), config, drafts.random_draft(usual))
+        with Rig(target, cpu, draft=str(folder)) as rig:
             seen.append(rig.watch_draft())
             rig.submit(PROMPT, 4)
             rig.finish()
