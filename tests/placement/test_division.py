@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from engine.backends.cpu.device import CpuDevice
+from engine.errors import StateSpoiled
 from engine.files import ModelFile
 from engine.models.division import HOST, MAIN, Division
 from engine.models.model import Model
@@ -56,12 +57,13 @@ def test_nothing_is_held_twice(path, placement):
     assert main.recurrent_bytes + host.recurrent_bytes == model.recurrent_bytes
 
 
-@pytest.mark.parametrize(("placement", "error"), [(PLACEMENTS[0], MemoryError), (PLACEMENTS[2], RuntimeError)], ids=str)
+@pytest.mark.parametrize(("placement", "error"), [(PLACEMENTS[0], MemoryError), (PLACEMENTS[2], StateSpoiled)], ids=str)
 def test_a_step_that_runs_out_of_memory_is_tried_again_only_if_it_changed_no_state(path, placement, error):
     with Reader(path, CpuDevice(1), CpuDevice(1), placement) as reader:
         reader.device.run = Mock(side_effect=[None] * (not placement.embedding) + [MemoryError])
-        with pytest.raises(error):
+        with pytest.raises(MemoryError) as caught:
             reader.step(("", TOKENS))
+    assert caught.type is error
 
 
 def test_experts_on_the_host_cost_one_round_trip_a_layer(path):
