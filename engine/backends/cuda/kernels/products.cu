@@ -215,7 +215,8 @@ template <class Type, int OCTETS, int CHUNK>
 DEV void sum_stretch(StretchMemory<OCTETS, CHUNK>& shared, const Product& product, int stretch, int start, int end) {
     constexpr int ROUND = Type::GROUPS > 2 * CHUNK ? Type::GROUPS : 2 * CHUNK;  // Whole blocks, and both stages.
     // Unrolled, these would have so many loads moved forward that they spill.
-    constexpr bool CROWDED = Type::COSTLY || (Type::GROUPS == 8 && (Type::SCALE_PER_HALF || OCTETS == 4));
+    constexpr bool CROWDED = Type::COSTLY || (Type::GROUPS == 8 && (Type::SCALE_PER_HALF || OCTETS == 4)) ||
+                             (Type::GROUPS == 4 && OCTETS == 2);
     int g = lane_id() / 4, t = lane_id() % 4;
     auto& stages = shared.stages[stretch];
 
