@@ -78,6 +78,10 @@ class MemoryPool:
     def shortfall(self, sequences: int, pages: int, shape: Shape, with_draft: bool = False) -> Shortfall | None:
         return self.ledger.shortfall(self.cost(sequences, pages, shape, with_draft))
 
+    def room_for_pages_bytes(self, shapes: Iterable[Shape], with_draft: bool = False) -> int:
+        """What the budget leaves a lone sequence that must be able to take any of these steps."""
+        return self.ledger.budget_bytes - sum(self.cost(1, 0, self.dearest(shapes), with_draft).values())
+
     def itemised(self, items: Mapping[Item, int], rollback_bytes: int = 0) -> dict[str, int]:
         """For people. They know a model by the size of its tensors, so padding is set apart; and so is the tape."""
         rounding_bytes = max(items.get(Item.TARGET, 0) - self.tensor_bytes, 0)

@@ -87,7 +87,7 @@ class Arrival:
         return ""
 
     def _capacity_tokens(self, pool: MemoryPool, page_bytes: int) -> int:
-        spare_bytes = pool.ledger.budget_bytes - sum(pool.cost(1, 0, pool.dearest(self.least_steps)).values())
+        spare_bytes = pool.room_for_pages_bytes(self.least_steps)
         return PagePool(pool.ledger, page_bytes).pages_within(spare_bytes) * PAGE_TOKENS
 
     def _wanted_tokens(self, prompt_tokens: int, max_tokens: int | None) -> int:

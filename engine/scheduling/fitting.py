@@ -48,12 +48,7 @@ class Fitting:
         """The most that a lone sequence can hold while its draft model still fits beside it."""
         assert self._draft is not None
         shapes = [Shape(1, 1), Shape(2, 2, Purpose.VERIFY), *self._draft.shapes(1)]
-        pages = min(
-            pool.pages.pages_within(
-                pool.ledger.budget_bytes - sum(pool.cost(1, 0, pool.dearest(shapes), True).values())
-            )
-            for pool in self._pools
-        )
+        pages = min(pool.pages.pages_within(pool.room_for_pages_bytes(shapes, with_draft=True)) for pool in self._pools)
         return max(pages * PAGE_TOKENS - max(self._draft.reach_tokens, 1), 0)
 
     def _drafting(self, step: Step, width: int) -> Step:

@@ -80,6 +80,10 @@ class Job:
         return [*self.prompt[start:stop], *self.output[max(start - offset, 0) : max(stop - offset, 0)]]
 
     @property
+    def last_token(self) -> int:
+        return (self.output or self.prompt)[-1]
+
+    @property
     def may_draft(self) -> bool:
         """The first token comes from prefill, and the last is never guessed."""
         return self.draft.requested_width > 0 and (self.max_tokens or 0) > 2

@@ -42,7 +42,7 @@ class BlockProposer(ModelProposer[BlockDraft]):
 
     def _block(self, job: Job) -> Feed:
         masks = [self._draft.mask_token] * min(self._draft.block_tokens - 1, job.room_tokens)
-        return Feed(job.holdings, job.stored, job.tokens(job.stored, job.length) + masks, advances=False)
+        return Feed(job.holdings, job.stored, [job.last_token, *masks], advances=False)
 
     def _noise(self, feeds: Sequence[Feed]) -> list[tuple[Rows, NDArray[np.float32]]]:
         if not self._draft.noise_inputs:
@@ -59,10 +59,7 @@ class BlockProposer(ModelProposer[BlockDraft]):
         of_states = self._runner.read(shape, terms[0], range(outputs)) if terms else np.empty(0)
 
         def next_levels(growing: Sequence[Proposal]) -> list[list[Guess]]:
-            previous = [each.spine[-1:] or each.job.tokens(each.job.stored, each.job.length) for each in growing]
-            feeds = [
-                Feed(each.job.holdings, 0, token, advances=False) for each, token in zip(growing, previous, strict=True)
-            ]
+            feeds = [Feed(each.job.holdings, 0, [each.tip], advances=False) for each in growing]
             chosen = [first_outputs[each] + len(each.levels) for each in growing]
             self._runner.run(shape, self._runner.batches(feeds, selecting(chosen)), sequel=True)
             levels = self._guesses(shape, len(growing))

@@ -40,5 +40,4 @@ class MtpProposer(ModelProposer[MtpDraft]):
 
 def _feed(proposal: Proposal) -> Feed:
     job = proposal.job
-    latest = proposal.spine[-1:] or job.tokens(job.length - 1, job.length)
-    return Feed(job.holdings, job.stored - 1 + len(proposal.levels), latest, advances=False)
+    return Feed(job.holdings, job.stored - 1 + len(proposal.levels), [proposal.tip], advances=False)

@@ -50,6 +50,11 @@ class Proposal:
         return [level[0].token for level in self.levels]
 
     @property
+    def tip(self) -> int:
+        """The token that the next level follows."""
+        return self.levels[-1][0].token if self.levels else self.job.last_token
+
+    @property
     def is_worth_extending(self) -> bool:
         chance = 1.0
         for level in self.levels:

@@ -53,12 +53,13 @@ class Speculator:
             return {}
 
         widths = {job: min(step.width, job.draft.requested_width, job.room_tokens) for job in step.rows}
+        least_chance = self._pace.least_chance(streams)
         for job, width in widths.items():
             record = self._record(job)
             if record.paused_steps:
                 record.paused_steps -= 1
             elif width and (self._proposer.is_free or len(self._proposals) < MOST_DRAFTING_STREAMS):
-                self._proposals.append(Proposal(job, width, record.acceptance, self._pace.least_chance(streams)))
+                self._proposals.append(Proposal(job, width, record.acceptance, least_chance))
         started_s = self._clock_s()
         if self._proposals:
             self._proposer.propose(self._proposals, step)

@@ -56,7 +56,7 @@ class Tree(NamedTuple):
         for place, node in enumerate(nodes):
             if node.job is job:
                 children[node.parent].append(place)
-        tree = cls(job.tokens(job.length - 1, job.length), [ROOT])
+        tree = cls([job.last_token], [ROOT])
         pending = [(place, 0) for place in reversed(children[ROOT])]
         while pending:
             place, parent = pending.pop()

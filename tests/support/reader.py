@@ -10,11 +10,12 @@ from engine.memory.pool import Holding, MemoryPool
 from engine.models.division import Division
 from engine.models.model import Model
 from engine.placement import Placement
-from engine.programs.batch import Batch, Draw
+from engine.programs.batch import Batch
 from engine.programs.caching import EXACT
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
 from engine.runner import Runner
+from engine.speculation.model_proposer import selecting
 from engine.units import ceil_div
 
 
@@ -52,7 +53,7 @@ class Reader:
                 batch.add_sequence(held.pages, self.stored[name], tokens, *parents, recurrent=held.recurrent)
             self.stored[name] += len(tokens)
         for pool, batch in zip(self.pools, batches, strict=True):
-            batch.draws = [Draw(0, row, 0, 0, 1, 0, 0, 0) for row in range(rows)]
+            batch.draws = selecting(range(rows))
             pool.lease_scratch(shape)
         self.runner.back()
         self.runner.run(shape, batches)
