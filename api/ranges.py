@@ -9,4 +9,5 @@ TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # Some clients say "off" with 
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepeatPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+KeepRatio = Annotated[float, Meta(ge=0.001, le=1)]
 RopeBase = Annotated[float, Meta(ge=2, le=1e12)]

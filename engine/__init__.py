@@ -3,9 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from engine.chat.conversation import Chat, Message, PastCall, Tool
 from engine.errors import BadRequest, ModelFileError, NoRoom, StartupError, Trouble, Unserved
 from engine.planning import Phase, Plan, plan
-from engine.request import Delta, DraftUse, Event, Finish, Logprob, Report, Request, Sampling, Timings
+from engine.request import (
+    CallArguments,
+    CallStart,
+    CompressionUse,
+    Delta,
+    DraftUse,
+    Event,
+    Finish,
+    Logprob,
+    Report,
+    Request,
+    Sampling,
+    Source,
+    Thought,
+    Timings,
+)
 from engine.settings import MOST_DRAFT_TOKENS, EngineSettings, MemoryLimit
 from engine.status import Status
 from engine.units import format_bytes
@@ -17,6 +33,10 @@ if TYPE_CHECKING:
 __all__ = [
     "MOST_DRAFT_TOKENS",
     "BadRequest",
+    "CallArguments",
+    "CallStart",
+    "Chat",
+    "CompressionUse",
     "Delta",
     "DraftUse",
     "Engine",
@@ -25,17 +45,22 @@ __all__ = [
     "Finish",
     "Logprob",
     "MemoryLimit",
+    "Message",
     "ModelFileError",
     "NoRoom",
+    "PastCall",
     "Phase",
     "Plan",
     "Reply",
     "Report",
     "Request",
     "Sampling",
+    "Source",
     "StartupError",
     "Status",
+    "Thought",
     "Timings",
+    "Tool",
     "Trouble",
     "Unserved",
     "format_bytes",

@@ -27,7 +27,7 @@ class Reply:
     def __init__(self, request: Request, tokenizer: Tokenizer, now_s: float) -> None:
         _check_tokens(request, tokenizer.size)
         self.request_id = request.id
-        self._prompt_tokens = sum(map(len, request.prompts))
+        self._answers_per_prompt = request.n
         self.promised = False
         self._error: Unserved | None = None
         self.decided = anyio.Event()  # It has begun, or it never will.
@@ -48,6 +48,7 @@ class Reply:
                 seed=_seed(request.sampling.seed, index % request.n),
                 top_logprobs=request.top_logprobs,
                 draft_budget=request.draft_budget,
+                uses_cache=request.cache_prompt,
             )
             self._choices[job] = _Choice(index, TextStream(tokenizer, request.stop, starts_text=request.starts_text))
         self.jobs = list(self._choices)
@@ -80,11 +81,12 @@ class Reply:
             raise self._error.reporting(self.report())
 
     def report(self) -> Report:
-        first = self.jobs[0]
+        first, of_prompts = self.jobs[0], self.jobs[:: self._answers_per_prompt]
         seconds_in = first.machine.seconds_in
         prefill_s, decode_s = seconds_in[State.PREFILL], seconds_in[State.DECODING]
+        read_tokens = first.prompt_tokens if first.output else first.stored
         return Report(
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=sum(job.prompt_tokens for job in of_prompts),
             completion_tokens=sum(len(job.output) for job in self.jobs),
             max_tokens_granted=min(job.max_tokens or 0 for job in self.jobs) if self.promised else 0,
             states=[state.value for state in first.machine.path],
@@ -92,10 +94,13 @@ class Reply:
                 queued_ms=round(1000 * (seconds_in[State.IDLE] + seconds_in[State.PARKED]), 1),
                 prefill_ms=round(1000 * prefill_s, 1),
                 decode_ms=round(1000 * decode_s, 1),
-                prefill_tokens_per_s=_rate(first.prompt_tokens if first.output else first.stored, prefill_s),
+                prefill_tokens_per_s=_rate(read_tokens - first.cached_tokens, prefill_s),
                 decode_tokens_per_s=_rate(len(first.output) - 1, decode_s),  # The first token came from prefill.
+                compress_ms=round(1000 * seconds_in[State.COMPRESSING], 1),
             ),
             draft=_together([job.draft for job in self.jobs]) if first.draft.requested_width else None,
+            cached_tokens=sum(job.cached_tokens for job in of_prompts),
+            compression=first.compression,
         )
 
     # The scheduler's side.

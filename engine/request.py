@@ -1,8 +1,11 @@
 """The one request type and the one event stream that every wire dialect is written over."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+CompressionMode = Literal["off", "auto", "always"]
+Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +23,15 @@ class Sampling:
     seed: int | None = None  # Any integer; None draws a fresh one.
 
 
+@dataclass(frozen=True)
+class Source:
+    """What a prompt was made from, so that it can be made again from less."""
+
+    messages: Messages  # Each has a `role`, and a string of `content`.
+    encode: Callable[[Messages], Sequence[int]]  # Given the same messages with other contents. It blocks.
+    has_tools: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """Each prompt is answered `n` times. Answer `k` to prompt `p` is choice `p * n + k`."""
@@ -34,6 +46,11 @@ class Request:
     starts_text: bool = False  # The answer begins a text, as a chat turn does, rather than continuing one.
     top_logprobs: int | None = None  # None reports no log-probabilities; 0 only each picked token's.
     draft_budget: int | None = None  # The most drafted tokens that a step may verify. By default, `--budget`.
+    cache_prompt: bool = True  # Whether it may take from the prefix cache, and add to it.
+    source: Source | None = None  # Of a lone prompt. Without it, nothing is compressed.
+    prefill_compression: CompressionMode | None = None  # These two default to the flags of their names.
+    prefill_keep_ratio: float | None = None
+    return_kept: bool = False  # Whether to report the text that compression kept.
 
 
 @dataclass(frozen=True)
@@ -55,14 +72,39 @@ class Delta:
 
 
 @dataclass(frozen=True)
+class Thought:
+    """More of one choice's reasoning, without its tags."""
+
+    choice: int
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    """A tool call begins, and whatever came before it is over."""
+
+    choice: int
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """More of the latest call's arguments. Joined they are a JSON object, unless the choice is cut short."""
+
+    choice: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Finish:
     """The last event of one choice."""
 
     choice: int
-    reason: Literal["stop", "length"]
+    reason: Literal["stop", "length", "tool_calls"]
+    stop_string: str | None = None  # If it met one.
 
 
-Event = Delta | Finish
+Event = Delta | Thought | CallStart | CallArguments | Finish
 
 
 @dataclass(frozen=True)
@@ -72,6 +114,7 @@ class Timings:
     decode_ms: float
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
+    compress_ms: float = 0.0
 
 
 @dataclass
@@ -83,12 +126,22 @@ class DraftUse:
 
 
 @dataclass(frozen=True)
+class CompressionUse:
+    source_tokens: int  # The prompt before and after, in the target's tokens.
+    kept_tokens: int
+    kept: Sequence[str] | None = None  # If it was asked for: what is left of each message that was cut.
+
+
+@dataclass(frozen=True)
 class Report:
     """What a request used and how it went. With several choices, `states` and `timings` are the first one's."""
 
-    prompt_tokens: int  # Each prompt counted once.
+    prompt_tokens: int  # Each prompt counted once, as it was after any compression.
     completion_tokens: int  # Of all choices.
     max_tokens_granted: int  # The least of any choice.
     states: Sequence[str]
     timings: Timings
     draft: DraftUse | None = None  # Of all choices, if any width was asked for.
+    cached_tokens: int = 0  # Those of `prompt_tokens` that were not read again.
+    compression: CompressionUse | None = None
+    reasoning_tokens: int = 0  # Those of `completion_tokens`.

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backends.device import Bindings, Device
+from engine.constraint import Mask
 from engine.errors import StateSpoiled
 from engine.files import ModelFile, Tensor
 from engine.files.blocks import BF16, F16
@@ -68,11 +69,15 @@ class Runner:
         return Bindings(self._scratch(site), weights, inputs.buffer if inputs else None)
 
     def batches(
-        self, feeds: Sequence[Feed], draws: Iterable[Draw], adjustments: Iterable[Adjustment] = ()
+        self,
+        feeds: Sequence[Feed],
+        draws: Iterable[Draw],
+        adjustments: Iterable[Adjustment] = (),
+        masks: Sequence[Mask] = (),
     ) -> list[Batch]:
         """One for each site. They differ only in the state that they point to."""
         draws, adjustments = list(draws), list(adjustments)
-        batches = [Batch(draws=draws, adjustments=adjustments) for _ in self._sites]
+        batches = [Batch(draws=draws, adjustments=adjustments, masks=masks) for _ in self._sites]
         for holdings, stored, tokens, parents, advances in feeds:
             for batch, held in zip(batches, holdings, strict=True):
                 batch.add_sequence(held.pages, stored, tokens, parents, held.recurrent, advances=advances)

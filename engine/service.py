@@ -11,7 +11,9 @@ from anyio.abc import TaskGroup
 
 from engine.assembly import Assembly
 from engine.backends.choice import choose_device
+from engine.chat.chats import Chats
 from engine.errors import DeviceLost, ModelFileError, StartupError, StateSpoiled
+from engine.files.sampling import sampling_of
 from engine.files.split import model_name
 from engine.reply import Reply
 from engine.request import Request
@@ -24,7 +26,7 @@ from engine.speculation.speculator import Speculator
 from engine.startup import announce, load_weights, prepare
 from engine.status import Status, take_status
 from engine.stepper import Stepper
-from engine.text import ChatTemplate, Tokenizer
+from engine.text import Tokenizer
 from statemachine import Event
 
 log = structlog.get_logger()
@@ -42,7 +44,8 @@ class Engine:
         if self.tokenizer.size != parts.model.vocabulary_size:
             defect = f"it has {self.tokenizer.size} tokens, but embeddings for {parts.model.vocabulary_size}"
             raise ModelFileError(file.path, defect)
-        self.template = ChatTemplate(file, self.tokenizer)
+        self.chats = Chats(file, self.tokenizer, settings)
+        self.template, self.model_sampling = self.chats.template, sampling_of(file)
         self.max_ctx = parts.arrival.max_ctx
         self.max_prompt_tokens = parts.arrival.max_prompt_tokens()
         self._settings, self._parts, self._scheduler = settings, parts, parts.scheduler

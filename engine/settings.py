@@ -1,9 +1,11 @@
 """The engine's part of the one typed configuration. It is parsed once, at start-up, and never changes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from engine.programs.caching import CacheType, Caching
+from engine.request import CompressionMode
 
 CacheTypeName = Literal["f16", "q8_0", "q4_0", "tq3_0"]
 NGRAM, MTP = "ngram", "mtp"
@@ -43,6 +45,16 @@ class EngineSettings:
     draft_gpu: int | None = None
     draft_rope_base: float | None = None  # These two correct a block draft's file.
     draft_window: int | None = None
+    prefill_drafter: str | None = None  # Named as `model` is. Without one, nothing is compressed.
+    prefill_compression: CompressionMode = "auto"
+    prefill_threshold: int = 16_384
+    prefill_keep_ratio: float = 0.05
+    no_prefix_cache: bool = False
+    cache_ram: int | float | None = None  # As a MemoryLimit's amount. By default, all of the host's budget.
+    sleep_idle_seconds: float | None = None
+    chat_template_file: str | None = None
+    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict, hash=False)
+    reasoning_budget: int | None = None  # Tokens. By default, no limit.
     max_running: int = 16
     max_queue: int = 256
     queue_timeout: float = 240.0  # Seconds; under the 300 after which common clients give up.

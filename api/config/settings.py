@@ -2,13 +2,18 @@
 
 import re
 import sys
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+import msgspec
 
 from api import ranges
 from api.config import values
 from api.config.arguments import Flag
 from engine import MOST_DRAFT_TOKENS, EngineSettings, MemoryLimit, Sampling
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,26 +25,24 @@ class Settings(EngineSettings):
     drain_timeout: float = 5.0  # Seconds; container runtimes kill after 10.
     send_timeout: float = 60.0
     heartbeat_interval: float = 2.0
-    temp: float = Sampling.temperature
-    top_k: int = Sampling.top_k
-    top_p: float = Sampling.top_p
-    min_p: float = Sampling.min_p
-    presence_penalty: float = Sampling.presence_penalty
-    frequency_penalty: float = Sampling.frequency_penalty
-    repeat_penalty: float = Sampling.repeat_penalty
+    images: Literal["refuse", "omit"] = "refuse"
+    temp: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_penalty: float | None = None
 
     @property
     def sampling(self) -> Sampling:
+        return self.sampling_over(Sampling())
+
+    def sampling_over(self, of_model: Sampling) -> Sampling:
         """What a request gets where it says nothing."""
-        return Sampling(
-            temperature=self.temp,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repeat_penalty=self.repeat_penalty,
-        )
+        names = ("top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repeat_penalty")
+        given: dict[str, Any] = {"temperature": self.temp} | {name: getattr(self, name) for name in names}
+        return replace(of_model, **{name: value for name, value in given.items() if value is not None})
 
 
 def _memory_limits(text: str) -> tuple[MemoryLimit, ...]:
@@ -70,6 +73,23 @@ def _gpu_layers(text: str) -> int | None:
 
 def _draft(text: str) -> str:
     return word if (word := text.strip().lower()) in ("ngram", "mtp") else values.path(text)
+
+
+def _cache_ram(text: str) -> int | float | None:
+    """A bare number is mebibytes, and -1 is no limit, as for llama-server."""
+    word = text.strip()
+    return None if word == "-1" else int(word) * 2**20 if word.isdecimal() and int(word) < 2**20 else values.size(word)
+
+
+def _unless_off(read: Callable[[str], Value]) -> Callable[[str], Value | None]:
+    return lambda text: None if text.strip() == "-1" else read(text)
+
+
+def _json_object(text: str) -> dict[str, object]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, object])
+    except (ValueError, RecursionError):
+        raise ValueError('expected a JSON object such as {"enable_thinking": false}') from None
 
 
 _cache_type = values.one_of("f16", "q8_0", "q4_0", "tq3_0")
@@ -121,6 +141,24 @@ FLAGS = (
     Flag("--draft-gpu", "N", values.count(0), "The same, as a card's number", "with the target"),
     Flag("--draft-rope-base", "X", values.within(ranges.RopeBase), "Corrects a DFlash or DSpark file", "the file's"),
     Flag("--draft-window", "N", values.count(0), "Corrects its sliding window; 0 is none", "the file's"),
+
+    Flag("--prefill-drafter", "MODEL", values.path, "A small model that chooses what to keep of a long prompt"),
+    Flag("--prefill-compression", "MODE", values.one_of("off", "auto", "always"),
+         "Lossy: when that drafter is used: `off`, `auto` or `always`", "auto"),
+    Flag("--prefill-threshold", "N", values.count(0), "With `auto`, prompts longer than this are compressed", "16384"),
+    Flag("--prefill-keep-ratio", "X", values.within(ranges.KeepRatio), "The most of a long text that is kept", "0.05"),
+    Flag("--no-prefix-cache", "", values.switch, "Read every prompt from its start"),
+    Flag("--cache-ram", "SIZE", _cache_ram, "The most cached state that the host takes from a card",
+         "what its budget has room for"),
+    Flag("--sleep-idle-seconds", "TIME", _unless_off(values.seconds(0.01)), "Park everything after this long idle",
+         "never"),
+
+    Flag("--chat-template-file", "FILE", values.path, "A Jinja template for chats", "the model's own"),
+    Flag("--chat-template-kwargs", "JSON", _json_object, "Variables for the template, as a JSON object"),
+    Flag("--reasoning-budget", "N", _unless_off(values.count(0)), "The most tokens of reasoning; 0 is none",
+         "no limit"),
+    Flag("--images", "POLICY", values.one_of("refuse", "omit"), "`refuse` a request with images, or `omit` them",
+         "refuse"),
 
     Flag("--temp", "X", values.within(ranges.Temperature), "Sampling temperature; 0 is greedy", "1"),
     Flag("--top-k", "N", values.within(ranges.TopK), "Keep the N likeliest tokens; 0 keeps all", "0"),

@@ -40,8 +40,6 @@ class Lacking:
 
 
 _SPEC_TYPES = {"none": ("--no-draft", ""), "mtp": ("--draft", "mtp"), "draft-mtp": ("--draft", "mtp")}
-_NO_COMPRESSION = "this version does not compress prompts"
-_NO_CACHE = "this version has no prefix cache"
 _NO_PAGE = "this version has no web page"
 _LOADING = "Parkade decides how weights are loaded"
 _ALWAYS = "Parkade always works this way"
@@ -66,6 +64,8 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Alias("-hfd -hfrd --hf-repo-draft", "--draft", prefix="hf:"),
     Alias("--spec-draft-n-max --draft-max --ddtree-budget", "--budget"),
     Alias("-devd --spec-draft-device --device-draft", "--draft-device"),
+    Alias("-cram", "--cache-ram"),
+    Alias("--no-cache-prompt", "--no-prefix-cache", takes=Takes.NOTHING),
     Alias("--temperature", "--temp"),
     Alias("--repetition-penalty", "--repeat-penalty"),
     Ignored("-b --batch-size", "--ubatch-size bounds a step"),
@@ -73,7 +73,7 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Ignored("-fa --flash-attn", "attention never builds the whole score matrix", Takes.ON_OR_OFF),
     Ignored("-fit --fit", "every step is fitted to --memory", Takes.ON_OR_OFF),
     Ignored("-fitt --fit-target -fitc --fit-ctx", "every step is fitted to --memory"),
-    Ignored("--jinja -cb --cont-batching -kvu --kv-unified --no-context-shift", _ALWAYS, Takes.NOTHING),
+    Ignored("--jinja -cb --cont-batching -kvu --kv-unified --no-context-shift --cache-prompt", _ALWAYS, Takes.NOTHING),
     Ignored("--mmap --no-mmap --mlock --no-warmup --no-mmproj", _LOADING, Takes.NOTHING),
     Ignored("--numa", _LOADING),
     Ignored("--bin", _SELF_CONTAINED),
@@ -81,19 +81,14 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Ignored("--webui --no-webui --webui-mcp-proxy", _NO_PAGE, Takes.NOTHING),
     Ignored("--metrics --slots --no-slots", "/status has the server's state", Takes.NOTHING),
     Ignored("-v --verbose", "the trace is always on", Takes.NOTHING),
-    Ignored("--sleep-idle-seconds", "this version keeps the model loaded"),
     Ignored("-ot --override-tensor", "--n-gpu-layers and --n-cpu-moe choose what stays on the host"),
     Ignored("-sm --split-mode -ts --tensor-split", "a model runs on one card"),
     Ignored("--spec-type", "the kind of a draft is read from its file", unless=_SPEC_TYPES),
     Ignored("--spec-draft-n-min --spec-draft-p-min --draft-min --draft-p-min", "Parkade measures what pays"),
     Ignored("-ngld --spec-draft-ngl", "a draft is all on one device", unless={"0": ("--draft-device", "cpu")}),
     Ignored("--draft-feature-mirror", "a draft keeps no features", Takes.NOTHING),
-    Ignored("--prefill-drafter --prefill-threshold --prefill-keep-ratio", _NO_COMPRESSION),
-    Ignored("-cram --cache-ram --cache-reuse -ctxcp --ctx-checkpoints", _NO_CACHE),
-    Ignored("--no-prefix-cache --cache-prompt --no-cache-prompt", _NO_CACHE, Takes.NOTHING),
-    Lacking("--prefill-compression", "prompt compression", off=("off",)),
-    Lacking("--chat-template --chat-template-file --chat-template-kwargs", "way to change the chat template"),
-    Lacking("--reasoning-budget", "reasoning budget", off=("-1",)),
+    Ignored("--cache-reuse -ctxcp --ctx-checkpoints", "the prefix cache takes whatever memory is idle"),
+    Lacking("--chat-template", "built-in chat templates, only --chat-template-file"),
     Lacking("--reasoning-format", "splitting of reasoning from the answer", off=("none",)),
     Lacking("-n --predict --n-predict", "server-wide output limit", off=("-1",)),
     Lacking("-s --seed", "server-wide seed", off=("-1",)),

@@ -8,7 +8,7 @@ import msgspec
 
 from api.config.settings import Settings
 from api.dialects.failures import Failure
-from engine import Engine, Event, Report, Request
+from engine import Engine, Event, Report, Request, Sampling
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Served:
     @property
     def name(self) -> str:
         return self.settings.alias or self.engine.name
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.settings.sampling_over(self.engine.model_sampling)
 
 
 class Writer(Protocol):

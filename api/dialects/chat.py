@@ -53,7 +53,7 @@ def read(data: bytes, request_id: str, served: Served) -> Call:
     messages = [_plain(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
     prompt = served.engine.template.encode(messages)
     top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    request = replace(body.to_request(request_id, [prompt], served.settings.sampling, top_logprobs), starts_text=True)
+    request = replace(body.to_request(request_id, [prompt], served.sampling, top_logprobs), starts_text=True)
     return Call(request, bool(body.stream), ChatWriter(request, served, usage_chunk=body.wants_usage_chunk))
 
 

@@ -40,7 +40,7 @@ def read(data: bytes, request_id: str, served: Served) -> Call:
             check_token_ids("prompt", prompt, tokenizer.size)
     tokens = [tokenizer.encode(each, add_special=True) if isinstance(each, str) else each for each in prompts]
     echoes = [each if isinstance(each, str) else tokenizer.decode(each) for each in prompts] if body.echo else []
-    request = body.to_request(request_id, tokens, served.settings.sampling, top_logprobs)
+    request = body.to_request(request_id, tokens, served.sampling, top_logprobs)
     writer = CompletionWriter(request, served, usage_chunk=body.wants_usage_chunk, echoes=echoes)
     return Call(request, bool(body.stream), writer)
 

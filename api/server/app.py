@@ -15,12 +15,10 @@ from starlette.types import ASGIApp
 
 from api.dialects import failures
 from api.dialects.base import Served
-from api.dialects.chat import CHAT
-from api.dialects.completions import COMPLETIONS
 from api.dialects.failures import Failure
 from api.dialects.openai_reply import error_body
 from api.dialects.tokens import detokenize, tokenize
-from api.server.exchange import Exchange
+from api.server.generation import error_body_at, generation_routes
 from api.server.intake import Intake
 from api.server.responses import JsonResponse, failure_response, with_request_ids
 from engine import BadRequest, Engine
@@ -55,8 +53,7 @@ def create_app(served: Served, stopping: anyio.Event) -> ASGIApp:
         return await intake.parse(request, lambda body: JsonResponse(work(body, served.engine)))
 
     routes = [
-        Route("/v1/chat/completions", Exchange(CHAT, served, intake), methods=["POST"]),
-        Route("/v1/completions", Exchange(COMPLETIONS, served, intake), methods=["POST"]),
+        *generation_routes(served, intake),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", show_model),
         Route("/tokenize", partial(convert, tokenize), methods=["POST"]),
@@ -80,4 +77,4 @@ async def _answer_error(request: Request, error: Exception) -> Response:
             failure = Failure(400, "invalid_request", "the connection closed before the body was whole")
         case _:
             failure = failures.INTERNAL_ERROR
-    return failure_response(failure, error_body)
+    return failure_response(failure, error_body_at(request.scope["path"]))

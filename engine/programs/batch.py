@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.constraint import Mask
 from engine.memory.ledger import Lease
 from engine.memory.pages import Page
 
@@ -72,6 +73,7 @@ class Batch:
     pages: list[Page] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     adjustments: list[Adjustment] = field(default_factory=list)
+    masks: Sequence[Mask] = ()
 
     def add_sequence(
         self,

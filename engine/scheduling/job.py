@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from engine.constraint import Constraint
 from engine.errors import Unserved
 from engine.memory.pool import Holding
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Purpose, Shape
-from engine.request import DraftUse, Logprob, Sampling
+from engine.request import CompressionUse, DraftUse, Logprob, Sampling
 from engine.units import ceil_div
 from statemachine import Event, Machine
 
@@ -54,12 +55,16 @@ class Job:
     seed: int
     top_logprobs: int | None = None
     draft_budget: int | None = None
+    uses_cache: bool = True
+    constraint: Constraint | None = None
 
     prompt_tokens: int = field(init=False)
     output: list[int] = field(default_factory=list)
     output_counts: Counter[int] = field(default_factory=Counter)
     holdings: list[Holding] = field(default_factory=list)  # One for each device, while it is admitted.
     stored: int = 0  # How many tokens, of the prompt and then the output, the holdings have taken in.
+    cached_tokens: int = 0  # Of the prompt, at its first admission.
+    compression: CompressionUse | None = None
     exit: Exit | None = None
     draft: DraftUse = field(default_factory=lambda: DraftUse(0, 0))
 

@@ -1,0 +1,42 @@
+"""A chat as every dialect hands it over, and what becomes of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # A JSON schema.
+    strict: bool = False  # Whether arguments are held to it even when no call is required.
+
+
+@dataclass(frozen=True)
+class PastCall:
+    id: str
+    name: str
+    arguments: str | Mapping[str, Any]  # As the client sent them, which need not be valid JSON.
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]  # In any order.
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[PastCall] = ()
+    call_id: str = ""  # Of the call that a tool's message answers.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    required_tool: str | None = None  # With "required", the only one that may be called.
+    parallel_calls: bool = True
+    schema: Mapping[str, Any] | None = None  # The answer's text must be JSON that meets it.
+    reasoning_budget: int | None = None  # Tokens; 0 is no reasoning. By default, `--reasoning-budget`.
+    reasoning_effort: str | None = None  # As the client wrote it: none, minimal, low, medium, high, ...
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # Over `--chat-template-kwargs`.
