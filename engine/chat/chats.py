@@ -9,7 +9,7 @@ from engine.text import ChatTemplate, Tokenizer
 
 class Chats:
     def __init__(self, file: ModelFile, tokenizer: Tokenizer, settings: EngineSettings) -> None:
-        self.template = ChatTemplate(file, tokenizer)
+        self.template = ChatTemplate(file, tokenizer, settings.chat_template_file)
 
     def request(self, request_id: str, chat: Chat) -> Request:
         """With all that follows from the chat; the caller replaces the rest. Blocks; raises BadRequest."""

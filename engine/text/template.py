@@ -1,43 +1,52 @@
 """Chat messages to a prompt, by the model file's own template."""
 
 import traceback
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Template, TemplateSyntaxError, UndefinedError
 from jinja2.exceptions import SecurityError
 
-from engine.errors import BadRequest
+from engine.errors import BadRequest, StartupError
 from engine.files import ModelFile
 from engine.text.sandbox import TemplateRefusal, compile_template
 from engine.text.seals import Seals, unsealed
 from engine.text.tokenizer import Tokenizer, well_formed
+from engine.units import MIB, format_bytes
 
 Messages = Sequence[Mapping[str, Any]]
 
 _MAX_QUOTED_CHARS = 300
+_MAX_FILE_BYTES = MIB
 
 
 class ChatTemplate:
-    """A file's chat template. One that is missing or broken fails each chat, but leaves completions working."""
+    """A model's chat template. One that is missing or broken fails each chat, but leaves completions working.
 
-    def __init__(self, file: ModelFile, tokenizer: Tokenizer) -> None:
+    A file at `path` replaces it. That was the user's choice, so a fault in it stops the start.
+    """
+
+    def __init__(self, file: ModelFile, tokenizer: Tokenizer, path: str | None = None) -> None:
         self._tokenizer = tokenizer
         self._seals = Seals(tokenizer.specials)
         self._token_names = {
             name: "" if token is None else self._seals.seal(tokenizer.decode([token]))
             for name, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos))
         }
+        self.source = _read_template(path) if path else file.text("tokenizer.chat_template", default="")
         self._template: Template | None = None
         self._defect = "this model has no chat template"
-        if source := file.text("tokenizer.chat_template", default=""):
-            try:
-                self._template = compile_template(source, self._seals)
-            except TemplateSyntaxError as error:
-                reason = _one_line(error.message or "")
-                self._defect = f"this model's chat template does not compile (line {error.lineno}: {reason})"
-            except (SyntaxError, RecursionError, ValueError):  # Jinja leaves some faults for Python to find.
-                self._defect = "this model's chat template does not compile"
+        try:
+            self._template = compile_template(self.source, self._seals) if self.source else None
+        except (TemplateSyntaxError, SyntaxError, RecursionError, ValueError) as error:  # Python finds some faults.
+            defect = "does not compile"
+            if isinstance(error, TemplateSyntaxError):
+                defect += f" (line {error.lineno}: {_one_line(error.message or '')})"
+            if path:
+                raise StartupError(f"--chat-template-file {path}: it {defect}") from None
+            self._defect = f"this model's chat template {defect}"
 
     def render(self, /, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt as text, in which the template's special tokens and a user's look alike. Use `encode` to serve."""
@@ -56,6 +65,24 @@ class ChatTemplate:
             return self._template.render({"tools": None, "documents": None, **self._token_names, **request})
         except Exception as error:  # A template is a stranger's program, and may fail in any way.
             raise BadRequest("messages", _explain(error)) from None
+
+
+def _read_template(path: str) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            defect = f"it is over {format_bytes(_MAX_FILE_BYTES)}, which is too large for a template"
+        else:
+            text = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+            if text.strip():
+                return text.replace("\r\n", "\n")
+            defect = "it is empty"
+    except OSError as error:
+        defect = f"it cannot be read ({error.strerror})"
+    except UnicodeDecodeError:
+        defect = "it is not UTF-8 text"
+    raise StartupError(f"--chat-template-file {path}: {defect}")
 
 
 def _plain(value: Any) -> Any:

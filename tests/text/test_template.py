@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.errors import BadRequest
+from engine.errors import BadRequest, StartupError
 from engine.text import ChatTemplate, Tokenizer
 from tests.support.models import CHATML
 from tests.text.vocabularies import byte_level_file
@@ -152,3 +152,32 @@ def test_a_failure_is_one_clear_line(load, source, complaint):
     assert caught.value.field == "messages"
     assert complaint in str(caught.value)
     assert not any(leak in str(caught.value) for leak in ("\n", "__", "object", "Error", "list"))
+
+
+def from_file(folder, data):
+    path = folder / "my template.jinja"
+    if data is not None:
+        path.write_bytes(data)
+    file = byte_level_file(folder / "model.gguf", "qwen2", metadata={"tokenizer.chat_template": CHATML})
+    return ChatTemplate(file, Tokenizer(file), str(path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_replaces_the_models_template_however_it_was_saved(tmp_path, encoding):
+    template = from_file(tmp_path, "é\r\n{% if true %}\r\n{{ messages[0].content }}{% endif %}\r\n".encode(encoding))
+    assert template.render(user("hi")) == "é\nhi"
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"),
+    [
+        (None, "cannot be read .No such file"),
+        (b" \r\n", "is empty"),
+        (b"\xe9", "not UTF-8"),
+        (b"\n{% if %}", "does not compile .line 2"),
+        pytest.param(b"x" * 2**21, "too large", id="huge"),
+    ],
+)
+def test_a_bad_template_file_stops_the_start(tmp_path, data, complaint):
+    with pytest.raises(StartupError, match=f"--chat-template-file .*my template.jinja: .*{complaint}"):
+        from_file(tmp_path, data)
