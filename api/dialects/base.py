@@ -1,7 +1,7 @@
 """What a wire dialect is. It only translates: waiting, heartbeats and disconnects are `server.exchange`'s job."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Protocol
 
 import msgspec
@@ -59,4 +59,9 @@ def data_event(payload: object) -> bytes:
 
 def parkade_object(report: Report) -> dict[str, object]:
     always = {"states": report.states, "max_tokens_granted": report.max_tokens_granted, "timings": report.timings}
-    return always | ({"draft": report.draft} if report.draft else {})
+    where_they_apply = {"draft": report.draft, "compression": report.compression and _given(asdict(report.compression))}
+    return always | _given(where_they_apply)
+
+
+def _given(fields: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}

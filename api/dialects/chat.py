@@ -1,7 +1,6 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -10,7 +9,7 @@ from api.dialects.base import Call, Dialect, Served
 from api.dialects.bodies import decode
 from api.dialects.openai_reply import Json, OpenAIWriter, error_body, finite
 from api.dialects.openai_request import OpenAIBody, TopLogprobs, lacking
-from engine import BadRequest, Delta, Logprob
+from engine import BadRequest, Chat, Delta, Logprob, Message
 
 MAX_MESSAGES = 10_000
 
@@ -21,14 +20,14 @@ class Part(Struct):
     refusal: str | None = None
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part | str] | None = None
     tool_calls: object = None
 
 
 class ChatBody(OpenAIBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     tools: object = None
@@ -51,21 +50,21 @@ def read(data: bytes, request_id: str, served: Served) -> Call:
         raise BadRequest("top_logprobs", "top_logprobs needs logprobs to be true")
 
     messages = [_plain(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
-    prompt = served.engine.template.encode(messages)
+    request = served.engine.chats.request(request_id, Chat(messages=messages))
     top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    request = replace(body.to_request(request_id, [prompt], served.sampling, top_logprobs), starts_text=True)
+    request = body.applied_to(request, served.sampling, top_logprobs)
     return Call(request, bool(body.stream), ChatWriter(request, served, usage_chunk=body.wants_usage_chunk))
 
 
-def _plain(message: Message, field: str) -> dict[str, str]:
+def _plain(message: ChatMessage, field: str) -> Message:
     """A message as templates expect it: one of the classic roles, and one string."""
     if message.tool_calls:
         raise lacking(f"{field}.tool_calls", "tool calls")
     parts = message.content if isinstance(message.content, list) else [message.content or ""]
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(_text(part, f"{field}.content[{index}]") for index, part in enumerate(parts)),
-    }
+    return Message(
+        "system" if message.role == "developer" else message.role,
+        "\n".join(_text(part, f"{field}.content[{index}]") for index, part in enumerate(parts)),
+    )
 
 
 def _text(part: Part | str, field: str) -> str:

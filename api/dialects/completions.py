@@ -8,7 +8,7 @@ from api.dialects.base import Call, Dialect, Served
 from api.dialects.bodies import check_token_ids, decode
 from api.dialects.openai_reply import Json, OpenAIWriter, error_body, finite
 from api.dialects.openai_request import MAX_CHOICES, OpenAIBody, TopLogprobs, lacking
-from engine import BadRequest, Delta, Request
+from engine import BadRequest, Delta, Request, Source
 
 Prompt = str | list[int]
 
@@ -40,9 +40,18 @@ def read(data: bytes, request_id: str, served: Served) -> Call:
             check_token_ids("prompt", prompt, tokenizer.size)
     tokens = [tokenizer.encode(each, add_special=True) if isinstance(each, str) else each for each in prompts]
     echoes = [each if isinstance(each, str) else tokenizer.decode(each) for each in prompts] if body.echo else []
-    request = body.to_request(request_id, tokens, served.sampling, top_logprobs)
+    request = Request(id=request_id, prompts=tokens, source=_source(prompts, served))
+    request = body.applied_to(request, served.sampling, top_logprobs)
     writer = CompletionWriter(request, served, usage_chunk=body.wants_usage_chunk, echoes=echoes)
     return Call(request, bool(body.stream), writer)
+
+
+def _source(prompts: list[Prompt], served: Served) -> Source | None:
+    """A lone text can be compressed, as if it were one message."""
+    if len(prompts) != 1 or not isinstance(prompts[0], str):
+        return None
+    encode = served.engine.tokenizer.encode
+    return Source([{"role": "user", "content": prompts[0]}], lambda kept: encode(kept[0]["content"], add_special=True))
 
 
 def _separate(prompt: str | list[str | int | list[int]]) -> list[Prompt]:

@@ -59,7 +59,7 @@ class OpenAIWriter(ABC):
         for event in events:
             if isinstance(event, Delta):
                 deltas[event.choice].append(event)
-            else:
+            elif isinstance(event, Finish):
                 reasons[event.choice] = event.reason
         return self._envelope | {
             "object": self.whole_object,
@@ -69,8 +69,10 @@ class OpenAIWriter(ABC):
         }
 
     def event(self, event: Event) -> bytes:
-        if not isinstance(event, Finish):
+        if isinstance(event, Delta):
             return self._chunk([self._streamed_choice(event, None)])
+        if not isinstance(event, Finish):
+            return b""
         self._unfinished.remove(event.choice)
         choices = [self._streamed_choice(Delta(event.choice, ""), event.reason)]
         if self._unfinished:
@@ -107,4 +109,5 @@ def _usage(report: Report) -> Json:
         "prompt_tokens": report.prompt_tokens,
         "completion_tokens": report.completion_tokens,
         "total_tokens": report.prompt_tokens + report.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": report.cached_tokens},
     }

@@ -1,8 +1,7 @@
 """The request fields that OpenAI's chat and completions routes share. Null always means absent."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -37,6 +36,10 @@ class OpenAIBody(Struct, kw_only=True):
     stop: _StopString | Annotated[list[_StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     ignore_eos: bool | None = None
     draft_budget: Annotated[int, Meta(ge=0, le=MOST_DRAFT_TOKENS)] | None = None
+    cache_prompt: bool | None = None
+    prefill_compression: Literal["off", "auto", "always"] | None = None
+    prefill_keep_ratio: ranges.KeepRatio | None = None
+    return_kept: bool | None = None
 
     temperature: ranges.Temperature | None = None
     top_k: ranges.TopK | None = None
@@ -59,18 +62,15 @@ class OpenAIBody(Struct, kw_only=True):
     def wants_usage_chunk(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def to_request(
-        self, request_id: str, prompts: Sequence[Sequence[int]], defaults: Sampling, top_logprobs: int | None
-    ) -> Request:
+    def applied_to(self, request: Request, defaults: Sampling, top_logprobs: int | None) -> Request:
         self._refuse_what_is_lacking()
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         max_tokens = self._token_limit()
         if top_logprobs is not None and not self.stream:
-            room = max(MAX_HELD_LOGPROBS // (max(len(prompts), 1) * (self.n or 1) * (top_logprobs + 1)), 1)
+            room = max(MAX_HELD_LOGPROBS // (max(len(request.prompts), 1) * (self.n or 1) * (top_logprobs + 1)), 1)
             max_tokens = min(max_tokens or room, room)
-        return Request(
-            id=request_id,
-            prompts=prompts,
+        return replace(
+            request,
             n=self.n or 1,
             max_tokens=max_tokens,
             sampling=self._sampling(defaults),
@@ -78,6 +78,10 @@ class OpenAIBody(Struct, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             top_logprobs=top_logprobs,
             draft_budget=self.draft_budget,
+            cache_prompt=self.cache_prompt is not False,
+            prefill_compression=self.prefill_compression,
+            prefill_keep_ratio=self.prefill_keep_ratio,
+            return_kept=bool(self.return_kept),
         )
 
     def _refuse_what_is_lacking(self) -> None:
