@@ -1,14 +1,17 @@
 """What a wire dialect is. It only translates: waiting, heartbeats and disconnects are `server.exchange`'s job."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
 
 from api.config.settings import Settings
+from api.dialects.content import ContentReader
 from api.dialects.failures import Failure
 from engine import Engine, Event, Report, Request, Sampling
+
+Json = dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,15 @@ class Served:
     def sampling(self) -> Sampling:
         return self.settings.sampling_over(self.engine.model_sampling)
 
+    def content_reader(self) -> ContentReader:
+        return ContentReader(omit_images=self.settings.images == "omit")
+
 
 class Writer(Protocol):
     """Writes one reply, either `whole` or as a stream. The stream's parts are framed events, or empty."""
 
     def whole(self, events: Sequence[Event], report: Report) -> object: ...
-    def opening(self) -> bytes: ...
+    def opening(self, report: Report) -> bytes: ...
     def event(self, event: Event) -> bytes: ...
     def heartbeat(self) -> bytes: ...
     def closing(self, report: Report) -> bytes: ...
@@ -57,11 +63,6 @@ def data_event(payload: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(payload)
 
 
-def parkade_object(report: Report) -> dict[str, object]:
-    always = {"states": report.states, "max_tokens_granted": report.max_tokens_granted, "timings": report.timings}
-    where_they_apply = {"draft": report.draft, "compression": report.compression and _given(asdict(report.compression))}
-    return always | _given(where_they_apply)
-
-
-def _given(fields: Mapping[str, object]) -> dict[str, object]:
-    return {name: value for name, value in fields.items() if value is not None}
+def named_event(payload: Json) -> bytes:
+    """One that also has its `type` as its name, without which Anthropic's SDK skips it."""
+    return f"event: {payload['type']}\n".encode() + data_event(payload)

@@ -9,7 +9,7 @@ import msgspec
 
 from engine import BadRequest
 
-Body = TypeVar("Body", bound=msgspec.Struct)
+Body = TypeVar("Body")
 
 
 def decode(body: bytes, shape: type[Body]) -> Body:

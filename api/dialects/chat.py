@@ -1,115 +1,108 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions`: the request."""
 
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from api.dialects.base import Call, Dialect, Served
 from api.dialects.bodies import decode
-from api.dialects.openai_reply import Json, OpenAIWriter, error_body, finite
-from api.dialects.openai_request import OpenAIBody, TopLogprobs, lacking
-from engine import BadRequest, Chat, Delta, Logprob, Message
+from api.dialects.chat_reply import ChatWriter, FunctionCallWriter
+from api.dialects.content import Content, ContentReader, past_call
+from api.dialects.conversation import ConversationBody, Format, Function, ToolChoice
+from api.dialects.failures import lacking
+from api.dialects.limits import MAX_MESSAGES, MAX_TOOLS
+from api.dialects.openai_reply import error_body
+from api.dialects.openai_request import StreamOptions, TopLogprobs, wants_usage_chunk, with_logprobs
+from engine import BadRequest, Message, PastCall, Tool
 
-MAX_MESSAGES = 10_000
+
+class FunctionCall(Struct):
+    name: str | None = None
+    arguments: object = None
 
 
-class Part(Struct):
-    type: str | None = None
-    text: str | None = None
-    refusal: str | None = None
+class ToolCall(Struct):
+    id: str | None = None
+    function: FunctionCall | None = None
 
 
 class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part | str] | None = None
-    tool_calls: object = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: object = None  # Some servers' name for `reasoning_content`. Others put an object here.
+    tool_calls: list[ToolCall] | None = None
+    function_call: FunctionCall | None = None
+    tool_call_id: str | None = None
 
 
-class ChatBody(OpenAIBody, kw_only=True):
+class ChatTool(Function):
+    type: str | None = None
+    function: Function | None = None  # People who leave this level out mean the same.
+
+
+class ChatBody(ConversationBody, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[list[ChatTool], Meta(max_length=MAX_TOOLS)] | None = None
+    functions: Annotated[list[Function], Meta(max_length=MAX_TOOLS)] | None = None
+    function_call: str | ToolChoice | None = None
+    response_format: Format | None = None
+    stream_options: StreamOptions | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
-    tools: object = None
-    tool_choice: object = None
-    functions: object = None
     modalities: list[str] | None = None
 
 
 def read(data: bytes, request_id: str, served: Served) -> Call:
-    body = decode(data, ChatBody)
-    if body.tools and body.tool_choice != "none":
-        raise lacking("tools", 'tool calls; leave the tools out, or set tool_choice to "none"')
-    if body.tool_choice not in (None, "none", "auto"):
-        raise lacking("tool_choice", "tool calls")
-    if body.functions:
-        raise lacking("functions", "tool calls")
+    body, contents = decode(data, ChatBody), served.content_reader()
     if set(body.modalities or ()) - {"text"}:
         raise lacking("modalities", "output other than text")
     if body.top_logprobs and not body.logprobs:
         raise BadRequest("top_logprobs", "top_logprobs needs logprobs to be true")
 
-    messages = [_plain(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
-    request = served.engine.chats.request(request_id, Chat(messages=messages))
-    top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    request = body.applied_to(request, served.sampling, top_logprobs)
-    return Call(request, bool(body.stream), ChatWriter(request, served, usage_chunk=body.wants_usage_chunk))
+    tools, writer_type = _tools(body.tools or [], contents), ChatWriter
+    if body.functions and not tools:
+        tools = [function.as_tool(f"functions[{index}]") for index, function in enumerate(body.functions)]
+        body.tool_choice, body.parallel_tool_calls, writer_type = body.function_call, False, FunctionCallWriter
+    messages = [_message(message, f"messages[{index}]", contents) for index, message in enumerate(body.messages)]
+    chat = body.chat(messages, tools, schema=(body.response_format or Format()).as_schema("response_format"))
+    request = body.applied_to(served.engine.chats.request(request_id, chat), served.sampling)
+    if body.logprobs:
+        request = with_logprobs(request, body.top_logprobs or 0, stream=bool(body.stream))
+    writer = writer_type(request, served, contents.omitted, usage_chunk=wants_usage_chunk(body.stream_options))
+    return Call(request, bool(body.stream), writer)
 
 
-def _plain(message: ChatMessage, field: str) -> Message:
-    """A message as templates expect it: one of the classic roles, and one string."""
-    if message.tool_calls:
-        raise lacking(f"{field}.tool_calls", "tool calls")
-    parts = message.content if isinstance(message.content, list) else [message.content or ""]
-    return Message(
-        "system" if message.role == "developer" else message.role,
-        "\n".join(_text(part, f"{field}.content[{index}]") for index, part in enumerate(parts)),
-    )
+def _tools(offered: list[ChatTool], contents: ContentReader) -> list[Tool]:
+    tools = []
+    for index, tool in enumerate(offered):
+        if tool.function:
+            tools.append(tool.function.as_tool(f"tools[{index}].function"))
+        elif tool.type in (None, "function"):
+            tools.append(tool.as_tool(f"tools[{index}]"))
+        else:
+            contents.omitted["tools"] += 1
+    return tools
 
 
-def _text(part: Part | str, field: str) -> str:
-    if isinstance(part, str):
-        return part
-    if part.type not in (None, "text", "input_text", "output_text", "refusal"):
-        raise lacking(field, f"{part.type!r:.40} parts, only text")
-    text = part.refusal if part.text is None else part.text
-    if text is None:
-        raise BadRequest(f"{field}.text", f"{field}.text is required")
-    return text
+def _message(message: ChatMessage, field: str, contents: ContentReader) -> Message:
+    text = contents.text(message.content, f"{field}.content")
+    match message.role:
+        case "system" | "developer":
+            return Message("system", text)
+        case "user":
+            return Message("user", text)
+        case "tool" | "function":
+            return Message("tool", text, call_id=message.tool_call_id or "")
+        case "assistant":
+            reasoning = message.reasoning_content or (message.reasoning if isinstance(message.reasoning, str) else "")
+            return Message("assistant", text or message.refusal or "", reasoning, _calls(message))
 
 
-class ChatWriter(OpenAIWriter):
-    id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def opening(self) -> bytes:
-        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return b"".join(self._chunk([{"index": index, **role}]) for index in self._choices)
-
-    def _streamed_choice(self, delta: Delta, finish_reason: str | None) -> Json:
-        return {
-            "index": delta.choice,
-            "delta": {"content": delta.text} if delta.text else {},
-            "logprobs": self._logprobs(delta.logprobs) if delta.logprobs else None,
-            "finish_reason": finish_reason,
-        }
-
-    def _whole_choice(self, answer: Delta, finish_reason: str) -> Json:
-        return {
-            "index": answer.choice,
-            "message": {"role": "assistant", "content": answer.text},
-            "logprobs": self._logprobs(answer.logprobs) if self._wants_logprobs else None,
-            "finish_reason": finish_reason,
-        }
-
-    def _logprobs(self, entries: Sequence[Logprob]) -> Json:
-        content = [self._token(entry) | {"top_logprobs": [self._token(top) for top in entry.top]} for entry in entries]
-        return {"content": content}
-
-    def _token(self, entry: Logprob) -> Json:
-        piece = self._piece(entry.token)
-        return {"token": piece.decode(errors="replace"), "logprob": finite(entry), "bytes": list(piece)}
+def _calls(message: ChatMessage) -> list[PastCall]:
+    calls = message.tool_calls or [ToolCall(function=message.function_call)]
+    return [past_call(call.id, call.function.name, call.function.arguments) for call in calls if call.function]
 
 
 CHAT = Dialect(read, error_body, prompt_field="messages")

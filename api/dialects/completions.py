@@ -4,19 +4,29 @@ import codecs
 from collections.abc import Sequence
 from typing import cast
 
-from api.dialects.base import Call, Dialect, Served
+from api.dialects.answer import Answer
+from api.dialects.base import Call, Dialect, Json, Served
 from api.dialects.bodies import check_token_ids, decode
-from api.dialects.openai_reply import Json, OpenAIWriter, error_body, finite
-from api.dialects.openai_request import MAX_CHOICES, OpenAIBody, TopLogprobs, lacking
-from engine import BadRequest, Delta, Request, Source
+from api.dialects.conversation import Format
+from api.dialects.failures import lacking
+from api.dialects.fields import GenerationBody
+from api.dialects.limits import MAX_CHOICES
+from api.dialects.openai_reply import OpenAIWriter, error_body, finite
+from api.dialects.openai_request import StreamOptions, TopLogprobs, wants_usage_chunk, with_logprobs
+from engine import BadRequest, Delta, Event, Logprob, Report, Request, Source
 
 Prompt = str | list[int]
 
 
-class CompletionBody(OpenAIBody, kw_only=True):
+class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     echo: bool | None = None
     logprobs: TopLogprobs | bool | None = None
+    stream_options: StreamOptions | None = None
+
+    # Read only to be refused.
+    response_format: Format | None = None
+    json_schema: object = None
     suffix: str | None = None
     best_of: int | None = None
 
@@ -24,6 +34,9 @@ class CompletionBody(OpenAIBody, kw_only=True):
 def read(data: bytes, request_id: str, served: Served) -> Call:
     body = decode(data, CompletionBody)
     top_logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
+    if body.json_schema is not None or (body.response_format and body.response_format.type not in (None, "text")):
+        field = "response_format" if body.json_schema is None else "json_schema"
+        raise lacking(field, "structured output on this route, only on the chat routes")
     if body.suffix:
         raise lacking("suffix", "filling in the middle")
     if body.echo and top_logprobs is not None:
@@ -41,8 +54,10 @@ def read(data: bytes, request_id: str, served: Served) -> Call:
     tokens = [tokenizer.encode(each, add_special=True) if isinstance(each, str) else each for each in prompts]
     echoes = [each if isinstance(each, str) else tokenizer.decode(each) for each in prompts] if body.echo else []
     request = Request(id=request_id, prompts=tokens, source=_source(prompts, served))
-    request = body.applied_to(request, served.sampling, top_logprobs)
-    writer = CompletionWriter(request, served, usage_chunk=body.wants_usage_chunk, echoes=echoes)
+    request = body.applied_to(request, served.sampling)
+    if top_logprobs is not None:
+        request = with_logprobs(request, top_logprobs, stream=bool(body.stream))
+    writer = CompletionWriter(request, served, usage_chunk=wants_usage_chunk(body.stream_options), echoes=echoes)
     return Call(request, bool(body.stream), writer)
 
 
@@ -67,27 +82,24 @@ class CompletionWriter(OpenAIWriter):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, request: Request, served: Served, *, usage_chunk: bool, echoes: Sequence[str]) -> None:
-        super().__init__(request, served, usage_chunk=usage_chunk)
+        super().__init__(request, served, {}, usage_chunk=usage_chunk)
         self._echoes = dict(enumerate(echo for echo in echoes for _ in range(request.n)))
         self._offsets = [_TextOffset() for _ in self._choices]
 
-    def opening(self) -> bytes:
+    def opening(self, report: Report) -> bytes:
         return b"".join(self.event(Delta(index, echo)) for index, echo in self._echoes.items())
 
-    def _streamed_choice(self, delta: Delta, finish_reason: str | None) -> Json:
-        logprobs = self._logprobs(delta) if delta.logprobs else None
-        return {"index": delta.choice, "text": delta.text, "logprobs": logprobs, "finish_reason": finish_reason}
+    def _streamed(self, event: Event) -> Json:
+        assert isinstance(event, Delta), "only a chat has reasoning and calls"
+        logprobs = self._logprobs(event.choice, event.logprobs) if event.logprobs else None
+        return {"text": event.text, "logprobs": logprobs}
 
-    def _whole_choice(self, answer: Delta, finish_reason: str) -> Json:
-        return {
-            "index": answer.choice,
-            "text": self._echoes.get(answer.choice, "") + answer.text,
-            "logprobs": self._logprobs(answer) if self._wants_logprobs else None,
-            "finish_reason": finish_reason,
-        }
+    def _whole(self, choice: int, answer: Answer) -> Json:
+        logprobs = self._logprobs(choice, answer.logprobs) if self._wants_logprobs else None
+        return {"text": self._echoes.get(choice, "") + answer.joined("text"), "logprobs": logprobs}
 
-    def _logprobs(self, delta: Delta) -> Json:
-        entries, offset = delta.logprobs, self._offsets[delta.choice]
+    def _logprobs(self, choice: int, entries: Sequence[Logprob]) -> Json:
+        offset = self._offsets[choice]
         return {
             "tokens": [self._label(entry.token) for entry in entries],
             "token_logprobs": [finite(entry) for entry in entries],

@@ -27,8 +27,16 @@ class Failure:
     headers: Mapping[str, str] = field(default_factory=dict)
     report: Report = _NEVER_QUEUED
 
+    def described(self, kind: str) -> dict[str, object]:
+        """The `error` object, given the dialect's name for this kind of error."""
+        return {**self.details, "message": self.message, "type": kind, "param": self.param, "code": self.code}
+
 
 INTERNAL_ERROR = Failure(500, "internal_error", "the server hit a bug; its log has the details")
+
+
+def lacking(field: str, feature: str) -> BadRequest:
+    return BadRequest(field, f"{field}: this version does not support {feature}")
 
 
 def invalid(error: BadRequest) -> Failure:

@@ -2,19 +2,18 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from api.dialects.base import Served, data_event, parkade_object
+from api.dialects.answer import Answer, gather
+from api.dialects.base import Json, Served, data_event
 from api.dialects.failures import Failure
-from engine import Delta, Event, Finish, Logprob, Report, Request
-
-Json = dict[str, object]
+from api.dialects.reports import parkade_object, remarks
+from engine import CallArguments, CallStart, Delta, Event, Finish, Logprob, Report, Request, Thought
 
 
 def error_body(failure: Failure) -> Json:
-    kind = "invalid_request_error" if failure.status < 500 else "server_error"
-    error = {**failure.details, "message": failure.message, "type": kind, "param": failure.param, "code": failure.code}
+    error = failure.described("invalid_request_error" if failure.status < 500 else "server_error")
     return {"error": error, "parkade": parkade_object(failure.report)}
 
 
@@ -30,10 +29,10 @@ class OpenAIWriter(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: Request, served: Served, *, usage_chunk: bool) -> None:
+    def __init__(self, request: Request, served: Served, omitted: Mapping[str, int], *, usage_chunk: bool) -> None:
         self._piece = served.engine.tokenizer.piece
         self._wants_logprobs = request.top_logprobs is not None
-        self._usage_chunk = usage_chunk
+        self._omitted, self._usage_chunk = omitted, usage_chunk
         self._choices = range(len(request.prompts) * request.n)
         self._unfinished = set(self._choices)
         self._last_finish: list[Json] = []
@@ -45,36 +44,25 @@ class OpenAIWriter(ABC):
         }
 
     @abstractmethod
-    def opening(self) -> bytes: ...
+    def opening(self, report: Report) -> bytes: ...
 
     @abstractmethod
-    def _streamed_choice(self, delta: Delta, finish_reason: str | None) -> Json: ...
+    def _streamed(self, event: Delta | Thought | CallStart | CallArguments) -> Json: ...
 
     @abstractmethod
-    def _whole_choice(self, answer: Delta, finish_reason: str) -> Json: ...
+    def _whole(self, choice: int, answer: Answer) -> Json: ...
 
     def whole(self, events: Sequence[Event], report: Report) -> Json:
-        deltas: list[list[Delta]] = [[] for _ in self._choices]
-        reasons = {}
-        for event in events:
-            if isinstance(event, Delta):
-                deltas[event.choice].append(event)
-            elif isinstance(event, Finish):
-                reasons[event.choice] = event.reason
-        return self._envelope | {
-            "object": self.whole_object,
-            "choices": [self._whole_choice(_joined(index, deltas[index]), reasons[index]) for index in self._choices],
-            "usage": _usage(report),
-            "parkade": parkade_object(report),
-        }
+        answers = enumerate(gather(events, len(self._choices)))
+        choices = [self._choice(index, self._whole(index, answer), answer.finish) for index, answer in answers]
+        body = {"object": self.whole_object, "choices": choices, "usage": _usage(report)}
+        return self._envelope | body | remarks(report, self._omitted)
 
     def event(self, event: Event) -> bytes:
-        if isinstance(event, Delta):
-            return self._chunk([self._streamed_choice(event, None)])
         if not isinstance(event, Finish):
-            return b""
+            return self._chunk([self._choice(event.choice, self._streamed(event))])
         self._unfinished.remove(event.choice)
-        choices = [self._streamed_choice(Delta(event.choice, ""), event.reason)]
+        choices = [self._choice(event.choice, self._streamed(Delta(event.choice, "")), event)]
         if self._unfinished:
             return self._chunk(choices)
         self._last_finish = choices  # Kept for `closing`, since it may have to carry the report.
@@ -85,23 +73,24 @@ class OpenAIWriter(ABC):
         return self.event(Delta(min(self._unfinished, default=0), ""))
 
     def closing(self, report: Report) -> bytes:
-        parkade = parkade_object(report)
+        last_words = remarks(report, self._omitted)
         if self._usage_chunk:
-            chunks = self._chunk(self._last_finish) + self._chunk([], usage=_usage(report), parkade=parkade)
+            chunks = self._chunk(self._last_finish) + self._chunk([], usage=_usage(report), **last_words)
         else:
-            chunks = self._chunk(self._last_finish, parkade=parkade)
+            chunks = self._chunk(self._last_finish, **last_words)
         return chunks + b"data: [DONE]\n\n"
 
     def failure(self, failure: Failure) -> bytes:
         return data_event(error_body(failure))
 
+    def _choice(self, index: int, fields: Mapping[str, object], finish: Finish | None = None) -> Json:
+        return {"index": index, "logprobs": None, **fields, "finish_reason": finish and self._finish_reason(finish)}
+
+    def _finish_reason(self, finish: Finish) -> str:
+        return finish.reason
+
     def _chunk(self, choices: list[Json], **extra: object) -> bytes:
         return data_event({**self._envelope, "choices": choices, **extra})
-
-
-def _joined(choice: int, deltas: Sequence[Delta]) -> Delta:
-    logprobs = [entry for delta in deltas for entry in delta.logprobs]
-    return Delta(choice, "".join(delta.text for delta in deltas), logprobs)
 
 
 def _usage(report: Report) -> Json:
@@ -110,4 +99,5 @@ def _usage(report: Report) -> Json:
         "completion_tokens": report.completion_tokens,
         "total_tokens": report.prompt_tokens + report.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": report.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": report.reasoning_tokens},
     }

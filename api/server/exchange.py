@@ -69,7 +69,7 @@ class Exchange:
     async def _frames(self, writer: Writer, reply: Reply) -> AsyncIterator[bytes]:
         """A stream that merely ends looks like success to the SDKs, so every way out writes a last event."""
         try:
-            frame = writer.opening()
+            frame = writer.opening(reply.report())
             while True:
                 if frame:
                     yield frame

@@ -2,22 +2,37 @@
 
 from collections.abc import Callable
 
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
 from api.dialects.base import Served
 from api.dialects.chat import CHAT
 from api.dialects.completions import COMPLETIONS
 from api.dialects.failures import Failure
+from api.dialects.messages import MESSAGES, count_tokens
+from api.dialects.responses import RESPONSES
 from api.server.exchange import Exchange
 from api.server.intake import Intake
+from api.server.responses import JsonResponse
 
-DIALECTS = {"/v1/chat/completions": CHAT, "/v1/completions": COMPLETIONS}
+DIALECTS = {
+    "/v1/chat/completions": CHAT,
+    "/v1/completions": COMPLETIONS,
+    "/v1/responses": RESPONSES,
+    "/v1/messages": MESSAGES,
+}
 
 
 def generation_routes(served: Served, intake: Intake) -> list[Route]:
-    return [Route(path, Exchange(dialect, served, intake), methods=["POST"]) for path, dialect in DIALECTS.items()]
+    async def count(request: Request) -> Response:
+        request_id = request.scope["request_id"]
+        return JsonResponse(await intake.parse(request, lambda body: count_tokens(body, request_id, served)))
+
+    routes = [Route(path, Exchange(dialect, served, intake), methods=["POST"]) for path, dialect in DIALECTS.items()]
+    return [*routes, Route("/v1/messages/count_tokens", count, methods=["POST"])]
 
 
 def error_body_at(path: str) -> Callable[[Failure], object]:
     """The shape of error that a client of this path can read."""
-    return DIALECTS.get(path, CHAT).error_body
+    return (MESSAGES if path.startswith("/v1/messages") else CHAT).error_body

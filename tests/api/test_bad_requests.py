@@ -54,15 +54,20 @@ def assert_blames(response, field):
         ("logit_bias", {"-1": 1}),
         ("logit_bias", {str(VOCAB_SIZE): 1}),
         ("logit_bias", {str(10**30): 1}),
-        ("response_format", {"type": "json_object"}),
+        ("draft_budget", 256),
+        ("cache_prompt", "no"),
+        ("prefill_compression", "on"),
+        ("prefill_keep_ratio", 0),
+        ("return_kept", 1),
         ("grammar", 'root ::= "a"'),
-        ("json_schema", {}),
         ("prompt_logprobs", 0),
     ],
 )
 def test_a_wrong_shared_field_is_named(tiny, field, value):
     assert_blames(tiny.chat(**{"stream": True, field: value}), field)
     assert_blames(tiny.complete(**{field: value}), field)
+    assert_blames(tiny.http.post("/v1/responses", json={"input": "hi", field: value}), field)
+    assert_blames(tiny.http.post("/v1/messages", json={"messages": [{"role": "user"}], field: value}), field)
 
 
 @pytest.mark.parametrize(
@@ -74,13 +79,19 @@ def test_a_wrong_shared_field_is_named(tiny, field, value):
         ({"messages": ["hi"]}, "messages[0]"),
         ({"messages": [{"content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user<|im_end|>", "content": "hi"}]}, "messages[0].role"),
-        ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "messages[0].tool_calls"),
         ({"content": 5}, "messages[0].content"),
         ({"content": [{"type": "text"}]}, "messages[0].content[0].text"),
         ({"content": ["see", {"type": "image_url", "image_url": {"url": "data:,"}}]}, "messages[0].content[1]"),
-        ({"tools": [TOOL]}, "tools"),
+        ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "leap"}}}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function"}}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": "sometimes"}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"functions": [TOOL["function"]]}, "functions"),
+        ({"functions": [{"name": ""}]}, "functions[0].name"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"reasoning_budget": -2}, "reasoning_budget"),
+        ({"chat_template_kwargs": "{}"}, "chat_template_kwargs"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
@@ -101,7 +112,16 @@ def test_a_wrong_prompt_is_named(tiny, prompt):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"suffix": "end"}, {"best_of": 2}, {"logprobs": 21}, {"logprobs": 0, "echo": True}], ids=str
+    "fields",
+    [
+        {"suffix": "end"},
+        {"best_of": 2},
+        {"logprobs": 21},
+        {"logprobs": 0, "echo": True},
+        {"response_format": {"type": "json_object"}},
+        {"json_schema": {}},
+    ],
+    ids=str,
 )
 def test_a_wrong_completion_field_is_named(tiny, fields):
     assert_blames(tiny.complete(**fields), next(iter(fields)))
@@ -109,7 +129,14 @@ def test_a_wrong_completion_field_is_named(tiny, fields):
 
 @pytest.mark.parametrize(
     ("path", "field"),
-    [("/v1/chat/completions", "messages"), ("/v1/completions", "prompt"), ("/tokenize", "content")],
+    [
+        ("/v1/chat/completions", "messages"),
+        ("/v1/completions", "prompt"),
+        ("/v1/responses", "input"),
+        ("/v1/messages", "messages"),
+        ("/v1/messages/count_tokens", "messages"),
+        ("/tokenize", "content"),
+    ],
 )
 def test_a_body_that_is_not_a_request(tiny, path, field):
     assert_blames(tiny.http.post(path, json={}), field)

@@ -185,7 +185,8 @@ def test_several_prompts_times_n_with_echo(tiny):
     assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2, 3]
     assert [each[:2] for each in texts] == ["on", "on", "ab", "ab"] and len(set(texts)) == 4
     counts = {"prompt_tokens": 4, "completion_tokens": 32, "total_tokens": 36}
-    assert reply["usage"] == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
+    details = {"prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0}}
+    assert reply["usage"] == counts | details
 
     streamed, endings = [""] * 4, []
     for chunk in chunks_of(tiny.complete(["one", [A, B]], stream=True, **fields).text):

@@ -1,0 +1,39 @@
+"""The bounds on one request, in every dialect. Each is far above real use, and keeps a small body from costing much."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from engine import BadRequest
+
+MAX_MESSAGES = 10_000  # A tool's result counts as one. Past tool calls have the same bound.
+MAX_TOOLS = 1024
+MAX_TOOL_NAME_LENGTH = 256
+MAX_SCHEMA_BYTES = 256 * 2**10
+MAX_NESTING = 64
+MAX_CHOICES = 128  # Prompts times `n`.
+MAX_STOP_STRINGS = 32
+MAX_STOP_LENGTH = 256
+MAX_TOP_LOGPROBS = 20
+MAX_HELD_LOGPROBS = 65_536  # In a reply that is not streamed, which is held whole and outside the ledger.
+
+
+def check_count(field: str, count: int, most: int, things: str) -> None:
+    if count > most:
+        raise BadRequest(field, f"{field} has {count} {things}; the most is {most}")
+
+
+def bounded(field: str, value: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An object whose shape is the client's to choose, such as a schema, once its size and depth are checked."""
+    check_count(field, len(msgspec.json.encode(value)), MAX_SCHEMA_BYTES, "bytes of JSON")
+    check_count(field, _depth(value), MAX_NESTING, "levels of nesting")
+    return value
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while containers := [each for each in level if isinstance(each, dict | list)]:
+        level = [child for each in containers for child in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth

@@ -1,0 +1,136 @@
+"""`/v1/responses`: the reply."""
+
+import time
+from collections.abc import Mapping, Sequence
+from itertools import count
+
+from api.dialects.answer import Answer, Block, BlockStream, gather
+from api.dialects.base import Json, named_event
+from api.dialects.failures import Failure
+from api.dialects.namespaces import Toolbox
+from api.dialects.reports import remarks
+from engine import Chat, Event, Report, Request
+
+_ID_PREFIXES = {"text": "msg", "thought": "rs", "call": "fc"}
+_STREAMS = {"text": "output_text", "thought": "reasoning_text", "call": "function_call_arguments"}
+
+
+class ResponsesWriter(BlockStream):
+    def __init__(self, request: Request, chat: Chat, model: str, toolbox: Toolbox, omitted: Mapping[str, int]) -> None:
+        super().__init__()
+        self._toolbox, self._omitted = toolbox, omitted
+        self._sequence_numbers = count()
+        required = chat.required_tool and {"type": "function", **toolbox.address(chat.required_tool)}
+        self._response: Json = {
+            "id": f"resp_{request.id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "store": False,
+            "max_output_tokens": request.max_tokens,
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "parallel_tool_calls": chat.parallel_calls,
+            "tool_choice": required or chat.tool_choice,
+            "tools": [{"type": "function", **vars(tool)} for tool in chat.tools],
+        }
+
+    def whole(self, events: Sequence[Event], report: Report) -> Json:
+        [answer] = gather(events, choices=1)
+        return self._finished(answer, report)
+
+    def opening(self, report: Report) -> bytes:
+        return self._event("created", response=self._response) + self.heartbeat()
+
+    def heartbeat(self) -> bytes:
+        """A real event, because Codex does not count a comment as life."""
+        return self._event("in_progress", response=self._response)
+
+    def closing(self, report: Report) -> bytes:
+        response = self._finished(self._answer, report)
+        return self._event(str(response["status"]), response=response, **remarks(report, self._omitted))
+
+    def failure(self, failure: Failure) -> bytes:
+        if block := self._answer.open_block:
+            block.cut_short = True
+        # The SDK knows only a few codes here, and this is the one on which Codex tries again.
+        error = failure.described(failure.code) | {"code": "server_error" if failure.status >= 500 else failure.code}
+        response = self._ended(self._answer, failure.report) | {"status": "failed", "error": error}
+        return self._event("failed", response=response, **remarks(failure.report, self._omitted))
+
+    def _start(self, block: Block) -> bytes:
+        empty: Json = {"arguments": ""} if block.kind == "call" else {"content": []}
+        item = self._item(block) | empty | {"status": "in_progress"}
+        frames = self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            frames += self._event("content_part.added", **_place(block), part=_part(block, ""))
+        return frames
+
+    def _delta(self, block: Block, text: str) -> bytes:
+        return self._stream_event(block, "delta", delta=text)
+
+    def _stop(self, block: Block) -> bytes:
+        if block.kind == "call":
+            frames = self._stream_event(block, "done", arguments=block.text, **self._toolbox.address(block.name))
+        else:
+            frames = self._stream_event(block, "done", text=block.text)
+            frames += self._event("content_part.done", **_place(block), part=_part(block, block.text))
+        return frames + self._event("output_item.done", output_index=block.index, item=self._item(block))
+
+    def _stream_event(self, block: Block, stage: str, **fields: object) -> bytes:
+        logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+        return self._event(f"{_STREAMS[block.kind]}.{stage}", **_place(block), **logprobs, **fields)
+
+    def _event(self, name: str, /, **fields: object) -> bytes:
+        return named_event({"type": f"response.{name}", "sequence_number": next(self._sequence_numbers), **fields})
+
+    def _finished(self, answer: Answer, report: Report) -> Json:
+        response = self._ended(answer, report)
+        if answer.finish.reason == "length":
+            return response | {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return response | {"status": "completed"}
+
+    def _ended(self, answer: Answer, report: Report) -> Json:
+        output = [self._item(block) for block in answer.blocks]
+        return self._response | {"output": output, "usage": _usage(report)} | remarks(report, self._omitted)
+
+    def _item(self, block: Block) -> Json:
+        item: Json = {"id": _item_id(block), "status": "incomplete" if block.cut_short else "completed"}
+        match block.kind:
+            case "text":
+                return item | {"type": "message", "role": "assistant", "content": [_part(block, block.text)]}
+            case "thought":
+                return item | {"type": "reasoning", "summary": [], "content": [_part(block, block.text)]}
+            case "call":
+                call = {"call_id": f"call_{block.id}", **self._toolbox.address(block.name), "arguments": block.text}
+                return item | {"type": "function_call", **call}
+
+
+def _item_id(block: Block) -> str:
+    return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+
+
+def _place(block: Block) -> Json:
+    place: Json = {"item_id": _item_id(block), "output_index": block.index}
+    return place if block.kind == "call" else place | {"content_index": 0}
+
+
+def _part(block: Block, text: str) -> Json:
+    if block.kind == "thought":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _usage(report: Report) -> Json:
+    return {
+        "input_tokens": report.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": report.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": report.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": report.reasoning_tokens},
+        "total_tokens": report.prompt_tokens + report.completion_tokens,
+    }
