@@ -14,6 +14,7 @@ COMMANDS = {
     "plan": "Say what fits in memory, without loading anything",
     "chat": "Talk to a running server",
     "bench": "Measure prefill, decode and several clients at once",
+    "trace": "Draw requests' timelines from a JSON log",
 }
 
 

@@ -3,11 +3,14 @@
 import json
 import logging
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import structlog
-from structlog.typing import Processor
+from structlog.typing import EventDict, Processor
+
+Record = Mapping[str, Any]  # One event, with its name under `event`.
 
 
 class _StandardError:
@@ -19,7 +22,14 @@ class _StandardError:
     debug = info = warning = error = critical = write
 
 
-def configure_logs(log_format: Literal["console", "json"]) -> None:
+def configure_logs(log_format: Literal["console", "json"], listener: Callable[[Record], None] | None = None) -> None:
+    """`listener` hears each of our own events as it is logged."""
+
+    def tell(_logger: object, _level: str, record: EventDict) -> EventDict:
+        if listener:
+            listener(record)
+        return record
+
     stamps: list[Processor] = [structlog.processors.add_log_level]
     if log_format == "json":
         stamps.append(structlog.processors.TimeStamper(fmt="iso"))
@@ -38,7 +48,7 @@ def configure_logs(log_format: Literal["console", "json"]) -> None:
             )
         ]
     structlog.configure(
-        processors=[*stamps, *rendering],
+        processors=[tell, *stamps, *rendering],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
         logger_factory=lambda *names: _StandardError(),
         cache_logger_on_first_use=True,

@@ -1,15 +1,22 @@
 """A small client for a Parkade server. Whatever goes wrong becomes one line."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
 import httpx
 import msgspec
 
+from api.config import values
+from api.config.arguments import Flag, Given, read_values
 from api.errors import CommandError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+KEY_VARIABLE = "PARKADE_API_KEY"
+
+URL = Flag("--url", "URL", values.url, "The server", DEFAULT_URL)
+API_KEY = Flag("--api-key", "KEY", values.api_keys, "The server's key", f"`{KEY_VARIABLE}`", secret=True)
 
 
 class ServerError(CommandError):
@@ -23,12 +30,15 @@ class ServerError(CommandError):
 class Client:
     """May be shared between threads."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, keys: Sequence[str] = ()) -> None:
+        """Keys are written as for a server, which takes any of them, so the first will do."""
         self.url = url
+        keys = keys or _keys_in_environment()
         with self._errors_explained():
             is_local = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
         self._http = httpx.Client(
             base_url=url,
+            headers={"authorization": f"Bearer {keys[0]}"} if keys else {},
             timeout=httpx.Timeout(600, connect=10),  # A queued request is silent for minutes.
             limits=httpx.Limits(max_connections=None),
             trust_env=not is_local,  # A proxy's loopback is not ours.
@@ -47,6 +57,10 @@ class Client:
     def tokenize(self, text: str) -> list[int]:
         with self._open("POST", "/tokenize", {"content": text}) as response:
             return list(msgspec.json.decode(response.read())["tokens"])
+
+    def post(self, path: str) -> None:
+        with self._open("POST", path) as response:
+            response.read()
 
     @contextmanager
     def stream(self, path: str, body: Mapping[str, object]) -> Iterator[Iterator[dict[str, Any]]]:
@@ -71,6 +85,12 @@ class Client:
             raise ServerError(f"the connection to {self.url} failed: {error}") from None
         except (msgspec.DecodeError, LookupError, TypeError):
             raise ServerError(f"{self.url} does not answer as a Parkade server does") from None
+
+
+def _keys_in_environment() -> Sequence[str]:
+    text = os.environ.get(KEY_VARIABLE, "")
+    givens = [Given(API_KEY.name, text, KEY_VARIABLE)] if text.strip() else []
+    return tuple(read_values(givens, [API_KEY]).get(API_KEY.field, ()))
 
 
 def _chunks(response: httpx.Response) -> Iterator[dict[str, Any]]:
@@ -98,6 +118,7 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
 def _refusal(response: httpx.Response) -> ServerError:
     try:
         error = msgspec.json.decode(response.read())["error"]
-        return ServerError(f"the server answered {response.status_code}: {error['message']}", error["code"])
+        advice = f" (this command sends {KEY_VARIABLE})" if response.status_code == 401 else ""
+        return ServerError(f"the server answered {response.status_code}: {error['message']}{advice}", error["code"])
     except (msgspec.DecodeError, LookupError, TypeError):
         return ServerError(f"{response.url} answered {response.status_code} {response.reason_phrase}")

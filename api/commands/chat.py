@@ -6,21 +6,20 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from api import ranges
-from api.client.connection import DEFAULT_URL, Client, ServerError
+from api.client.connection import API_KEY, DEFAULT_URL, URL, Client, ServerError
+from api.commands.terminal import without_controls
 from api.config import values
 from api.config.arguments import Flag, help_text, read_values, scan, what_each_takes
 from api.errors import UsageError
 
 CHAT_FLAGS = (
-    Flag("--url", "URL", values.url, "The server", DEFAULT_URL),
+    URL,
+    API_KEY,
     Flag("--system", "TEXT", str, "A system message"),
     Flag("--temp", "X", values.within(ranges.Temperature), "Sampling temperature", "the server's"),
     Flag("--max-tokens", "N", values.count(), "The longest answer", "no limit"),
     Flag("--seed", "N", values.count(0, 2**63 - 1), "Makes answers repeatable"),
 )
-
-# A model's text must not be able to move the cursor, retitle the window or fill the clipboard.
-_WITHOUT_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
 
 
 def usage() -> str:
@@ -51,7 +50,7 @@ class Conversation:
                 for chunk in chunks:
                     more = chunk["choices"][0]["delta"].get("content") or ""
                     answer += more
-                    print(more.translate(_WITHOUT_CONTROLS), end="", flush=True)
+                    print(without_controls(more), end="", flush=True)
         finally:
             if answer:
                 print()
@@ -64,7 +63,7 @@ def run(arguments: Sequence[str]) -> int:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    with Client(options.get("url", DEFAULT_URL)) as client:
+    with Client(options.get("url", DEFAULT_URL), options.get("api_key", ())) as client:
         conversation = Conversation(client, options.get("system"), parameters)
         if sys.stdin.isatty():
             print(f"Talking to {client.model()['id']}. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")

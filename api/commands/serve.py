@@ -13,6 +13,8 @@ from api.config.sources import configure, scan_server_arguments
 from api.dialects.base import Served
 from api.errors import CommandError
 from api.logs import configure_logs
+from api.monitor import Monitor
+from api.server.access import Access
 from api.server.lifetime import listen, serve
 from engine import Engine, NoRoom, StartupError
 
@@ -30,13 +32,15 @@ def usage() -> str:
 def run(arguments: Sequence[str]) -> int:
     configuration = configure(scan_server_arguments(arguments), os.environ)
     settings = configuration.settings
-    configure_logs(settings.log_format)
+    monitor = Monitor()
+    configure_logs(settings.log_format, monitor.hear)
     try:
         with listen(settings) as listener:
+            access = Access.of(settings, listener.getsockname()[0])
             engine = Engine.load(settings)
-            for notice in configuration.notices:  # Only now, so that a failed start says one thing.
+            for notice in [*configuration.notices, *access.notices]:  # Only now: a failed start says one thing.
                 log.warning("notice", message=notice)
-            anyio.run(serve, Served(engine, settings), listener)
+            anyio.run(serve, Served(engine, settings), listener, access, monitor)
     except StartupError as error:
         needs = {"needs": error.needs} if isinstance(error, NoRoom) else {}
         if settings.log_format == "console":
@@ -45,6 +49,8 @@ def run(arguments: Sequence[str]) -> int:
             raise CommandError(str(error)) from None
         log.error("startup_failed", message=str(error), **needs)
         return 1
+    except CommandError:
+        raise
     except Exception:
         log.exception("crashed")  # Through the log, so that a JSON trace stays JSON.
         return 1

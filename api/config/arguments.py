@@ -38,6 +38,7 @@ class Flag:
     help: str
     default: str = ""  # In words, for the help and the manual.
     repeats: bool = False  # Then `read` returns a tuple, and the tuples are joined.
+    secret: bool = False  # Then no message may quote its value.
 
     @property
     def field(self) -> str:
@@ -53,7 +54,7 @@ def scan(arguments: Sequence[str], known: Mapping[str, Takes], *, positional: st
     words = list(reversed(arguments))
     while words:
         word = words.pop()
-        if not word.startswith("-"):
+        if word == "-" or not word.startswith("-"):
             if positional is None:
                 raise UsageError(f"unexpected argument {word!r}; a value with spaces needs quotes")
             yield Given(positional, word, positional.removeprefix("--").upper())
@@ -84,7 +85,8 @@ def read_values(givens: Iterable[Given], flags: Sequence[Flag]) -> dict[str, Any
             try:
                 value = flag.read(given.text)
             except ValueError as error:
-                raise UsageError(f"{given.where}: {error}, got {given.text!r}") from None
+                quotation = "" if flag.secret else f", got {given.text!r}"
+                raise UsageError(f"{given.where}: {error}{quotation}") from None
             values[flag.field] = values.get(flag.field, ()) + value if flag.repeats else value
     return values
 

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -20,6 +20,12 @@ Value = TypeVar("Value")
 class Settings(EngineSettings):
     host: str = "127.0.0.1"
     port: int = 8000
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    api_key_file: str | None = None
+    cors_origin: tuple[str, ...] = ()
+    allowed_host: tuple[str, ...] = ()
+    max_connections: int = 1024
+    no_webui: bool = False
     alias: str | None = None
     log_format: Literal["console", "json"] = "console"
     drain_timeout: float = 5.0  # Seconds; container runtimes kill after 10.
@@ -33,10 +39,6 @@ class Settings(EngineSettings):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repeat_penalty: float | None = None
-
-    @property
-    def sampling(self) -> Sampling:
-        return self.sampling_over(Sampling())
 
     def sampling_over(self, of_model: Sampling) -> Sampling:
         """What a request gets where it says nothing."""
@@ -81,8 +83,8 @@ def _cache_ram(text: str) -> int | float | None:
     return None if word == "-1" else int(word) * 2**20 if word.isdecimal() and int(word) < 2**20 else values.size(word)
 
 
-def _unless_off(read: Callable[[str], Value]) -> Callable[[str], Value | None]:
-    return lambda text: None if text.strip() == "-1" else read(text)
+def _unless_off(read: Callable[[str], Value], *off: str) -> Callable[[str], Value | None]:
+    return lambda text: None if text.strip().lower() in off else read(text)
 
 
 def _json_object(text: str) -> dict[str, object]:
@@ -104,14 +106,23 @@ FLAGS = (
 
     Flag("--host", "HOST", values.name, "The address to listen on", "127.0.0.1"),
     Flag("--port", "N", values.count(0, 65535), "The port to listen on; 0 picks a free one", "8000"),
+    Flag("--api-key", "KEY", values.api_keys, "A key that clients must send; repeat it to accept several",
+         repeats=True, secret=True),
+    Flag("--api-key-file", "FILE", values.path, "More such keys, one on each line"),
+    Flag("--cors-origin", "ORIGIN", values.origins, "A site whose pages may call the server, or `*`; may be repeated",
+         repeats=True),
+    Flag("--allowed-host", "NAME", values.host_names, "A further name to answer to, or `*`; may be repeated",
+         repeats=True),
+    Flag("--no-webui", "", values.switch, "Do not serve the page at `/`"),
     Flag("--alias", "NAME", values.name, "The model's name in replies", "the model's own"),
     Flag("--log-format", "FORMAT", values.one_of("console", "json"), "`console` or `json`", "console"),
+    Flag("--max-connections", "N", values.count(), "The most connections open at once", "1024"),
     Flag("--max-running", "N", values.count(), "The most answers written at once", "16"),
     Flag("--max-queue", "N", values.count(0), "The most requests that may wait", "256"),
     Flag("--queue-timeout", "TIME", values.seconds(0.01), "How long a request may wait before it is refused", "240"),
     Flag("--drain-timeout", "TIME", values.seconds(), "How long running answers get after SIGTERM or Ctrl-C", "5"),
     Flag("--send-timeout", "TIME", values.seconds(0.01),
-         "How long a client may take to send a body, or go without reading", "60"),
+         "How long a client may take to send a request, or go without reading", "60"),
     Flag("--heartbeat-interval", "TIME", values.seconds(0.01), "The longest silence on an open stream", "2"),
 
     Flag("--device", "DEVICE", values.device, "`auto`, `cpu`, `cuda` or `cuda:N`", "auto"),
@@ -150,22 +161,25 @@ FLAGS = (
     Flag("--no-prefix-cache", "", values.switch, "Read every prompt from its start"),
     Flag("--cache-ram", "SIZE", _cache_ram, "The most cached state that the host takes from a card",
          "what its budget has room for"),
-    Flag("--sleep-idle-seconds", "TIME", _unless_off(values.seconds(0.01)), "Park everything after this long idle",
-         "never"),
+    Flag("--sleep-idle-seconds", "TIME", _unless_off(values.seconds(0.01), "never", "-1", "0"),
+         "Park everything after this long idle", "never"),
 
     Flag("--chat-template-file", "FILE", values.path, "A Jinja template for chats", "the model's own"),
     Flag("--chat-template-kwargs", "JSON", _json_object, "Variables for the template, as a JSON object"),
-    Flag("--reasoning-budget", "N", _unless_off(values.count(0)), "The most tokens of reasoning; 0 is none",
+    Flag("--reasoning-budget", "N", _unless_off(values.count(0), "-1"), "The most tokens of reasoning; 0 is none",
          "no limit"),
     Flag("--images", "POLICY", values.one_of("refuse", "omit"), "`refuse` a request with images, or `omit` them",
          "refuse"),
 
-    Flag("--temp", "X", values.within(ranges.Temperature), "Sampling temperature; 0 is greedy", "1"),
-    Flag("--top-k", "N", values.within(ranges.TopK), "Keep the N likeliest tokens; 0 keeps all", "0"),
-    Flag("--top-p", "X", values.within(ranges.Probability), "Keep the likeliest tokens that add up to X", "1"),
-    Flag("--min-p", "X", values.within(ranges.Probability), "Keep tokens at least X times as likely as the best", "0"),
+    Flag("--temp", "X", values.within(ranges.Temperature), "Sampling temperature; 0 is greedy", "the model's, or 1"),
+    Flag("--top-k", "N", values.within(ranges.TopK), "Keep the N likeliest tokens; 0 keeps all", "the model's, or 0"),
+    Flag("--top-p", "X", values.within(ranges.Probability), "Keep the likeliest tokens that add up to X",
+         "the model's, or 1"),
+    Flag("--min-p", "X", values.within(ranges.Probability), "Keep tokens at least X times as likely as the best",
+         "the model's, or 0"),
     Flag("--presence-penalty", "X", values.within(ranges.Penalty), "Taken from a token already in the answer", "0"),
     Flag("--frequency-penalty", "X", values.within(ranges.Penalty), "The same, once for each time it is there", "0"),
-    Flag("--repeat-penalty", "X", values.within(ranges.RepeatPenalty), "Scales down the last 64 tokens; 1 is off", "1"),
+    Flag("--repeat-penalty", "X", values.within(ranges.RepeatPenalty), "Scales down the last 64 tokens; 1 is off",
+         "the model's, or 1"),
 )
 # fmt: on

@@ -1,21 +1,24 @@
 """Gathers the settings: a flag beats a `PARKADE_*` variable, which beats the TOML file."""
 
-import codecs
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from api.config.arguments import Flag, Given, Takes, read_values, scan, suggestion, what_each_takes
+from api.config.files import read_text
 from api.config.settings import CONFIG, FLAGS, Settings
-from api.config.spellings import SPELLINGS, translate
+from api.config.spellings import SPELLINGS, Ignored, translate
 from api.errors import UsageError
 
 _KNOWN = what_each_takes([CONFIG, *FLAGS]) | {name: entry.takes for name, entry in SPELLINGS.items()}
 _KEYS = {name.removeprefix("--").replace("-", "_"): name for name in _KNOWN if name.startswith("--")}
 _VARIABLES = {f"PARKADE_{key.upper()}": name for key, name in _KEYS.items()}
-_MAX_FILE_BYTES = 2**20
+_PATHS = {"model", "draft", "prefill_drafter", "chat_template_file", "api_key_file"}
+_TABLES = {"chat_template_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,8 @@ def configure(command_line: Sequence[Given], environment: Mapping[str, str]) -> 
     values = _read(_variables(environment, notices), notices) | _read(command_line, notices)
     if file := values.pop(CONFIG.field, None):
         from_file = _read(_keys(Path(file)), notices)
-        for key in from_file.keys() & {"model", "draft"}:
-            if not from_file[key].startswith("hf:") and (key == "model" or from_file[key] not in ("ngram", "mtp")):
+        for key in from_file.keys() & _PATHS:
+            if not from_file[key].startswith("hf:") and (key != "draft" or from_file[key] not in ("ngram", "mtp")):
                 from_file[key] = str(Path(file).parent / from_file[key])
         values = from_file | values
     if "model" not in values:
@@ -68,7 +71,7 @@ def _keys(file: Path) -> Iterator[Given]:
     for spelling, value in _parse_toml(file).items():
         key = spelling.strip().lower().replace("-", "_")
         where = f"{file}: key {spelling!r}"
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key not in _TABLES:
             raise UsageError(f"{where} is a table; settings go at the top level, as key = value")
         if key not in _KEYS or key == CONFIG.field:
             raise UsageError(f"{where} is unknown{suggestion(key, _KEYS.keys() - {CONFIG.field})}")
@@ -78,25 +81,25 @@ def _keys(file: Path) -> Iterator[Given]:
             raise UsageError(f"{where} takes one value, not a list")
         given = Given(_KEYS[key], "", where)
         for item in value if isinstance(value, list) else [value]:
-            yield from _unless_switched_off(replace(given, text=str(item)))
+            yield from _unless_switched_off(replace(given, text=_as_text(item)))
+
+
+def _as_text(value: object) -> str:
+    """A TOML value as it would be typed after a flag."""
+    return msgspec.json.encode(value).decode() if isinstance(value, dict) else str(value)
 
 
 def _unless_switched_off(given: Given) -> Iterator[Given]:
+    """A switch that is off says nothing, unless its opposite does something: `webui = false` is `--no-webui`."""
+    opposite = given.name.replace("--", "--no-", 1)
     if _KNOWN[given.name] is not Takes.NOTHING or given.text.strip().lower() not in ("0", "false", "no", "off"):
         yield given
+    elif opposite in _KNOWN and not isinstance(SPELLINGS.get(opposite), Ignored):
+        yield replace(given, name=opposite)
 
 
 def _parse_toml(file: Path) -> dict[str, Any]:
     try:
-        with file.open("rb") as stream:
-            data = stream.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise UsageError(f"{file}: too large for a configuration file")
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell's `>` writes it.
-        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"{file}: cannot read the configuration: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{file}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        return tomllib.loads(read_text(file, "configuration"))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{file}: not valid TOML: {error}") from None

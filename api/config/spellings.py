@@ -40,7 +40,6 @@ class Lacking:
 
 
 _SPEC_TYPES = {"none": ("--no-draft", ""), "mtp": ("--draft", "mtp"), "draft-mtp": ("--draft", "mtp")}
-_NO_PAGE = "this version has no web page"
 _LOADING = "Parkade decides how weights are loaded"
 _ALWAYS = "Parkade always works this way"
 _SELF_CONTAINED = "Parkade is a single long-running process"
@@ -49,6 +48,7 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Alias("-m --target", "--model"),
     Alias("-hf -hfr --hf-repo", "--model", prefix="hf:"),
     Alias("-a", "--alias"),
+    Alias("--cors-origins", "--cors-origin"),
     Alias("-c --ctx-size", "--max-ctx"),
     Alias("-t", "--threads", automatic=("-1", "0")),
     Alias("-ub", "--ubatch-size"),
@@ -78,8 +78,10 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Ignored("--numa", _LOADING),
     Ignored("--bin", _SELF_CONTAINED),
     Ignored("--daemon", _SELF_CONTAINED, Takes.NOTHING),
-    Ignored("--webui --no-webui --webui-mcp-proxy", _NO_PAGE, Takes.NOTHING),
-    Ignored("--metrics --slots --no-slots", "/status has the server's state", Takes.NOTHING),
+    Ignored("--webui", "the page is served unless --no-webui is given", Takes.NOTHING),
+    Ignored("--webui-mcp-proxy", "the page calls no tools", Takes.NOTHING),
+    Ignored("--metrics", "/metrics is always on", Takes.NOTHING),
+    Ignored("--slots --no-slots", "/status has the server's state", Takes.NOTHING),
     Ignored("-v --verbose", "the trace is always on", Takes.NOTHING),
     Ignored("-ot --override-tensor", "--n-gpu-layers and --n-cpu-moe choose what stays on the host"),
     Ignored("-sm --split-mode -ts --tensor-split", "a model runs on one card"),
@@ -88,12 +90,11 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Ignored("-ngld --spec-draft-ngl", "a draft is all on one device", unless={"0": ("--draft-device", "cpu")}),
     Ignored("--draft-feature-mirror", "a draft keeps no features", Takes.NOTHING),
     Ignored("--cache-reuse -ctxcp --ctx-checkpoints", "the prefix cache takes whatever memory is idle"),
+    Ignored("--reasoning-format", "reasoning is always sent in a field of its own"),
     Lacking("--chat-template", "built-in chat templates, only --chat-template-file"),
-    Lacking("--reasoning-format", "splitting of reasoning from the answer", off=("none",)),
     Lacking("-n --predict --n-predict", "server-wide output limit", off=("-1",)),
     Lacking("-s --seed", "server-wide seed", off=("-1",)),
     Lacking("--context-shift", "context shifting", takes=Takes.NOTHING),
-    Lacking("--api-key --api-key-file", "authentication"),
     Lacking("-mm --mmproj", "image input"),
     Lacking("--lora", "LoRA adapters"),
 )

@@ -115,3 +115,33 @@ def url(text: str) -> str:
     if match is None:
         raise ValueError("expected an address such as http://127.0.0.1:8000")
     return (match[1] or "http://") + match[2]
+
+
+def api_keys(text: str) -> tuple[str, ...]:
+    """One, or several with commas between them."""
+    return _each(text, r"[!-~]+", "a key of ASCII letters, digits and punctuation, with no spaces")
+
+
+def origins(text: str) -> tuple[str, ...]:
+    """Written as a browser sends them: in lower case, with no final slash and no default port."""
+    given = _each(
+        text.lower(), r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", "an origin such as http://localhost:3000, or *"
+    )
+    return tuple(re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", each.rstrip("/")) for each in given)
+
+
+def host_names(text: str) -> tuple[str, ...]:
+    given = _each(text.lower(), r"\*|([\w.-]+|\[[\da-f:]+\])(:\d+)?", "a name such as llm.example.com, or *")
+    return tuple(map(bare_host, given))
+
+
+def bare_host(authority: str) -> str:
+    """`Example.com.:8000` is `example.com`, and `[::1]:8000` is `::1`."""
+    return re.sub(r":\d*$", "", authority).strip("[]").rstrip(".").lower()
+
+
+def _each(text: str, pattern: str, expected: str) -> tuple[str, ...]:
+    items = tuple(item.strip() for item in text.split(","))
+    if not all(re.fullmatch(pattern, item, re.ASCII) for item in items):
+        raise ValueError(f"expected {expected}")
+    return items

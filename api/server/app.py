@@ -16,15 +16,19 @@ from starlette.types import ASGIApp
 from api.dialects import failures
 from api.dialects.base import Served
 from api.dialects.failures import Failure
-from api.dialects.openai_reply import error_body
 from api.dialects.tokens import detokenize, tokenize
+from api.monitor import Monitor
+from api.server.access import Access, guarded
 from api.server.generation import error_body_at, generation_routes
 from api.server.intake import Intake
+from api.server.operations import operations_routes
+from api.server.page import page_routes
+from api.server.replica import replica_routes
 from api.server.responses import JsonResponse, failure_response, with_request_ids
 from engine import BadRequest, Engine
 
 
-def create_app(served: Served, stopping: anyio.Event) -> ASGIApp:
+def create_app(served: Served, access: Access, monitor: Monitor, stopping: anyio.Event) -> ASGIApp:
     intake = Intake(served.settings.send_timeout)
     model = {
         "id": served.name,
@@ -41,28 +45,23 @@ def create_app(served: Served, stopping: anyio.Event) -> ASGIApp:
     async def show_model(_: Request) -> Response:
         return JsonResponse(model)
 
-    async def health(_: Request) -> Response:
-        if stopping.is_set():
-            return failure_response(Failure(503, "server_shutting_down", "the server is shutting down"), error_body)
-        return JsonResponse({"status": "ok"})
-
-    async def status(_: Request) -> Response:
-        return JsonResponse(served.engine.status())
-
     async def convert(work: Callable[[bytes, Engine], object], request: Request) -> Response:
         return await intake.parse(request, lambda body: JsonResponse(work(body, served.engine)))
 
+    page = [] if served.settings.no_webui else page_routes()
     routes = [
         *generation_routes(served, intake),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", show_model),
         Route("/tokenize", partial(convert, tokenize), methods=["POST"]),
         Route("/detokenize", partial(convert, detokenize), methods=["POST"]),
-        Route("/health", health),
-        Route("/status", status),
+        *operations_routes(served.engine, monitor, stopping),
+        *replica_routes(served, intake),
+        *page,
     ]
     handlers = dict.fromkeys((BadRequest, HTTPException, ClientDisconnect, Exception), _answer_error)
-    return with_request_ids(Starlette(routes=routes, exception_handlers=handlers))
+    app = Starlette(routes=routes, exception_handlers=handlers)
+    return with_request_ids(guarded(app, access, keyless_paths={"/health", *(route.path for route in page)}))
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -15,7 +15,10 @@ from sse_starlette.sse import AppStatus
 
 from api.config.settings import Settings
 from api.dialects.base import Served
+from api.monitor import Monitor
+from api.server.access import Access
 from api.server.app import create_app
+from api.server.connections import allow_open_files, bounded_connection
 from engine import StartupError
 
 log = structlog.get_logger()
@@ -53,13 +56,15 @@ def restart(listener: socket.socket) -> NoReturn:
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 
 
-async def serve(served: Served, listener: socket.socket) -> None:
+async def serve(served: Served, listener: socket.socket, access: Access, monitor: Monitor) -> None:
     """Serve until SIGTERM or SIGINT, then drain. If the device is lost, restart."""
     AppStatus.enable_automatic_graceful_drain = False  # It would cut streams off with no last event.
+    allow_open_files(served.settings.max_connections)
     stopping, closed = anyio.Event(), anyio.Event()
     server = _Server(
         uvicorn.Config(
-            create_app(served, stopping),
+            create_app(served, access, monitor, stopping),
+            http=bounded_connection(served.settings),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -8,12 +8,14 @@ import pytest
 from api.commands.bench import BENCH_FLAGS, Options
 from api.commands.chat import CHAT_FLAGS
 from api.commands.plan import PLAN_FLAGS
+from api.commands.trace import TRACE_FLAGS
 from api.config import values
+from api.config.files import read_keys
 from api.config.settings import CONFIG, FLAGS, Settings
 from api.config.sources import configure, scan_server_arguments
 from api.config.spellings import SPELLINGS
 from api.errors import UsageError
-from engine import MemoryLimit
+from engine import MemoryLimit, Sampling
 
 GIB = 2**30
 MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
@@ -88,6 +90,15 @@ def test_a_doubtful_size_is_refused(text):
         ("m --presence-penalty -1.5 --temperature .5", {"presence_penalty": -1.5, "temp": 0.5}),
         ("m --memory 1G --memory cpu=2G", {"memory": (MemoryLimit(GIB), MemoryLimit(2 * GIB, "cpu"))}),
         ("-fa m", {}),
+        ("m --api-key a,b --api-key c=", {"api_key": ("a", "b", "c=")}),
+        ("m --cors-origin HTTPS://A.test:443/ --cors-origins app://b", {"cors_origin": ("https://a.test", "app://b")}),
+        ("m --allowed-host 'LLM.test.:8443, [fd00::1]'", {"allowed_host": ("llm.test", "fd00::1")}),
+        ("m --sleep-idle-seconds 5min -cram 512", {"sleep_idle_seconds": 300.0, "cache_ram": GIB // 2}),
+        ("m --sleep-idle-seconds -1 -cram -1 --reasoning-budget -1", {}),
+        ("m --sleep-idle-seconds 0 -cram 0 --reasoning-budget 0", {"cache_ram": 0, "reasoning_budget": 0}),
+        ("m --no-cache-prompt --no-webui --images omit", {"no_prefix_cache": True, "no_webui": True, "images": "omit"}),
+        ("m --webui --metrics --cache-prompt --reasoning-format none --reasoning-format deepseek", {}),
+        ("""m --chat-template-kwargs '{"a": false}'""", {"chat_template_kwargs": {"a": False}}),
         ("-hf owner/repo:Q4_K_M", {"model": "hf:owner/repo:Q4_K_M"}),
         ("'~/my models/a.gguf'", {"model": f"{Path.home()}/my models/a.gguf"}),
     ],
@@ -111,6 +122,10 @@ def test_command_lines(line, expected):
         ("m --top-p 1.5", "--top-p: expected a number from 0 to 1"),
         ("m --temp nan", "--temp: expected a number"),
         ("m --log-format xml", "--log-format: expected console or json"),
+        ("m --cors-origin localhost:3000", "--cors-origin: expected an origin such as http://localhost:3000"),
+        ("m --allowed-host https://a.test", "--allowed-host: expected a name such as"),
+        ("m --api-key ''", "--api-key: expected a key"),
+        ("m --chat-template-kwargs {a:1}", "--chat-template-kwargs: expected a JSON object"),
         ("my model.gguf", "unexpected argument 'model.gguf'"),
         ("a -m b", "two models given: MODEL 'a' and -m 'b'"),
         ("--port 1", "no model given"),
@@ -124,10 +139,51 @@ def test_a_wrong_command_line_names_the_flag(line, message):
 def test_variables():
     assert complaint("m", PARKADE_PORT="http").startswith("PARKADE_PORT: expected")
     assert complaint("m", PARKADE_MAXCTX="1") == "unknown variable PARKADE_MAXCTX; did you mean PARKADE_MAX_CTX?"
-    assert "no authentication" in complaint("m", PARKADE_API_KEY="secret")
     configuration = parse("m", PARKADE_PORT="", PARKADE_SERVICE_HOST="somewhere", PARKADE_CONTEXT_SHIFT="0")
     assert configuration.settings == Settings(model="m")
     assert configuration.notices == ["PARKADE_SERVICE_HOST is ignored: there is no such setting"]
+
+
+def test_a_key_is_never_quoted():
+    assert "secret" not in complaint("m", PARKADE_API_KEY="a secret")
+    settings = parse("m", PARKADE_API_KEY="secret").settings
+    assert settings.api_key == ("secret",) and "secret" not in repr(settings)
+
+
+def test_a_key_file(tmp_path):
+    (file := tmp_path / "keys").write_bytes("# Ann\r\n one \r\n\r\ntwo".encode("utf-8-sig"))
+    assert read_keys(file) == ("one", "two")
+    for content, message in [("# None yet\n", "holds no key"), ("one\na secret", "line 2: expected a key")]:
+        file.write_text(content)
+        with pytest.raises(UsageError, match=message) as caught:
+            read_keys(file)
+        assert "secret" not in str(caught.value)
+
+
+def test_a_flag_beats_the_models_sampling_which_beats_the_default():
+    sampling = parse("m --temp 0 --min-p 0.1").settings.sampling_over(Sampling(temperature=0.6, top_k=20))
+    assert sampling == Sampling(temperature=0, top_k=20, min_p=0.1)
+
+
+@pytest.mark.parametrize("key", ["model", "draft", "prefill_drafter", "chat_template_file", "api_key_file"])
+def test_a_path_in_a_file_starts_from_its_folder(toml, tmp_path, key):
+    for written, meant in [("my files/a", tmp_path / "my files/a"), ("~/a b", Path.home() / "a b"), ("/a", "/a")]:
+        file = toml(f'{key} = "{written}"')
+        settings = parse(f"--config {file} {'' if key == 'model' else 'm'}").settings
+        assert getattr(settings, key) == str(meant)
+
+
+def test_a_file_may_hold_names_a_table_and_a_switch_that_is_off(toml):
+    lines = ['draft = "mtp"', 'prefill-drafter = "hf:a/b"', "webui = false", "cache-prompt = false"]
+    file = toml("\n".join([*lines, "[chat-template-kwargs]", "enable_thinking = false", 'tags = ["é"]']))
+    assert parse(f"m --config {file}").settings == Settings(
+        model="m",
+        draft="mtp",
+        prefill_drafter="hf:a/b",
+        no_webui=True,
+        no_prefix_cache=True,
+        chat_template_kwargs={"enable_thinking": False, "tags": ["é"]},
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -161,14 +217,15 @@ def test_a_wrong_file_names_the_key(toml, content, message):
     ("line", "expected", "notices"),
     [
         (
-            "--target T --draft D --bin X --max-ctx 200000 --budget 16 --fa-window 0 --prefill-drafter P",
-            {"max_ctx": 200000, "draft": "D", "budget": 16},
-            2,
+            "--target T --draft D --bin X --max-ctx 200000 --budget 16 --fa-window 0 --prefill-compression auto "
+            "--prefill-drafter P",
+            {"max_ctx": 200000, "draft": "D", "budget": 16, "prefill_drafter": "P"},
+            1,
         ),
         (
-            "--target T --max-ctx 65536 --budget 0 --prefill-compression off -ctk f16",
-            {"max_ctx": 65536, "budget": 0},
-            1,
+            "--target T --max-ctx 65536 --budget 0 --fa-window 16384 --prefill-compression off",
+            {"max_ctx": 65536, "budget": 0, "fa_window": 16384, "prefill_compression": "off"},
+            0,
         ),
         (
             "-m T -ctk q8_0 -ctv q4_0 --fa-window 2048",
@@ -176,16 +233,19 @@ def test_a_wrong_file_names_the_key(toml, content, message):
             0,
         ),
         (
-            "--target T --draft D --daemon --prefill-drafter P --prefill-threshold 8000 --prefill-keep-ratio 0.05 "
+            "--target T --draft D --max-ctx 65536 --fa-window 2048 --daemon --prefill-drafter P "
+            "--prefill-compression auto --prefill-threshold 8000 --prefill-keep-ratio 0.05 "
             "--target-gpu 0 --draft-gpu 1 --draft-feature-mirror",
-            {"target_gpu": 0, "draft": "D", "draft_gpu": 1},
-            5,
+            {"target_gpu": 0, "draft": "D", "draft_gpu": 1, "max_ctx": 65536, "fa_window": 2048}
+            | {"prefill_drafter": "P", "prefill_threshold": 8000},
+            2,
         ),
         (
             "-m T --alias NAME -c 32768 -ngl 99 --spec-draft-model D --spec-type draft-dspark --spec-draft-n-max 4 "
-            "-ngld 99 --jinja -np 1 --port 8090 --no-mmap -b 1024 -ub 512 --ctx-checkpoints 4 --webui-mcp-proxy",
+            "-ngld 99 --jinja --chat-template-file F -np 1 --port 8090 --no-mmap -b 1024 -ub 512 "
+            "--ctx-checkpoints 4 --webui-mcp-proxy",
             {"alias": "NAME", "max_ctx": 32768, "max_running": 1, "port": 8090, "n_gpu_layers": 99}
-            | {"draft": "D", "budget": 4},
+            | {"draft": "D", "budget": 4, "chat_template_file": "F"},
             7,
         ),
         (
@@ -204,7 +264,7 @@ def test_other_servers_command_lines(line, expected, notices):
     assert all(notice.split()[0] in line.split() for notice in configuration.notices)
 
 
-@pytest.mark.parametrize("flag", ["--prefill-compression auto", "--chat-template-file F", "--api-key K"])
+@pytest.mark.parametrize("flag", ["--chat-template chatml", "--lora L", "-n 100"])
 def test_a_missing_feature_that_would_change_answers_is_an_error(flag):
     assert complaint(f"m {flag}").startswith(f"{flag.split()[0]}: this version has no")
 
@@ -227,7 +287,7 @@ def test_stated_defaults_are_the_real_ones(flags, defaults):
 
 
 def test_the_manual_has_every_flag_and_no_other():
-    flags = (CONFIG, *FLAGS, *PLAN_FLAGS, *CHAT_FLAGS, *BENCH_FLAGS)
+    flags = (CONFIG, *FLAGS, *PLAN_FLAGS, *CHAT_FLAGS, *BENCH_FLAGS, *TRACE_FLAGS)
     rows = [f"| `{f'{flag.name} {flag.metavar}'.strip()}` | {flag.default} | {flag.help} |" for flag in flags]
     ours, theirs = MANUAL.split("## Other servers' flags")
     assert re.findall(r"^\| `--.*", ours, re.MULTILINE) == rows

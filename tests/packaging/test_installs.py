@@ -33,7 +33,9 @@ def test_an_installed_parkade_serves(tmp_path, source):
         try:
             url = next(line["url"] for line in map(json.loads, server.stderr) if line["event"] == "ready")
             reply = httpx.post(f"{url}/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]})
+            page = [httpx.get(f"{url}/{path}") for path in ("", "page/main.js", "page/style.css", "page/icon.svg")]
         finally:
             server.terminate()
     assert reply.json()["choices"][0]["message"]["content"] == "Installed."
+    assert all(file.is_success for file in page)
     assert server.returncode == 0

@@ -1,0 +1,37 @@
+"""The small text files that people write for a server."""
+
+import codecs
+from pathlib import Path
+
+from api.config import values
+from api.errors import UsageError
+
+_MAX_FILE_BYTES = 2**20
+
+
+def read_text(file: Path, what: str) -> str:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise UsageError(f"{file}: too large for a {what} file")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell's `>` writes it.
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{file}: cannot read the {what}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{file}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def read_keys(file: Path) -> tuple[str, ...]:
+    """A file with none is an error, since it would leave the server open."""
+    keys: list[str] = []
+    for number, line in enumerate(read_text(file, "key").splitlines(), start=1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            try:
+                keys += values.api_keys(line)
+            except ValueError as error:
+                raise UsageError(f"{file}: line {number}: {error}") from None
+    if not keys:
+        raise UsageError(f"{file}: holds no key; write one on each line")
+    return tuple(keys)

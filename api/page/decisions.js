@@ -1,0 +1,32 @@
+// What gave way, and why: every event of the trace but those that each request has.
+
+import { byId, colourAs, fill, fromTemplate } from "./dom.js";
+import { bytes, count, shortId, words } from "./format.js";
+
+const MOST_DECISIONS = 50;
+const ROUTINE = new Set(["transition", "admit", "summary"]);
+
+export function showDecisions(events) {
+  const list = byId("decisions");
+  for (const { event, request_id, unix_s, number, ...fields } of events) {
+    if (ROUTINE.has(event)) continue;
+    const row = fromTemplate("decision");
+    colourAs(row, event);
+    fill(row, { event: words(event), reason: reason(fields), id: shortId(request_id ?? "") });
+    row.querySelector("time").textContent = new Date(1000 * unix_s).toLocaleTimeString("en-GB");
+    list.prepend(row);
+  }
+  while (list.children.length > MOST_DECISIONS) list.lastElementChild.remove();
+}
+
+function reason({ message, cause, what, requested, granted, leased_bytes, free_bytes, ...others }) {
+  const clamp = granted !== undefined && `${words(what)} ${count(requested)} → ${count(granted)}`;
+  const figures = message ? [message] : [clamp || what, ...Object.entries(others).map(figure)];
+  const room = !message && free_bytes !== undefined && `${bytes(free_bytes)} free`;
+  return [cause && words(cause), ...figures, room].filter(Boolean).join(" · ");
+}
+
+function figure([name, value]) {
+  if (/(^|_)bytes$/.test(name)) return `${bytes(value)} ${words(name.replace(/_?bytes$/, ""))}`.trim();
+  return typeof value === "number" ? `${count(value)} ${words(name)}` : `${words(name)} ${value}`;
+}

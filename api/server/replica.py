@@ -1,0 +1,31 @@
+"""What `vllm-router` asks of a replica, under vLLM's names: its load, and the tokens that a request would come to.
+
+The router sends a request to the replica that has seen the most of its tokens. Without them it goes by load alone.
+"""
+
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from api.dialects.base import Served
+from api.server.generation import DIALECTS
+from api.server.intake import Intake
+from api.server.responses import JsonResponse
+
+
+def replica_routes(served: Served, intake: Intake) -> list[Route]:
+    async def load(_: Request) -> Response:
+        return JsonResponse({"load": len(served.engine.status().live)})
+
+    async def render(path: str, request: Request) -> Response:
+        def tokens_of(body: bytes) -> Response:
+            prompts = DIALECTS[path].read(body, request.scope["request_id"], served).request.prompts
+            rendered = [{"token_ids": list(prompt)} for prompt in prompts]
+            return JsonResponse(rendered if path == "/v1/completions" else rendered[0])
+
+        return await intake.parse(request, tokens_of)
+
+    renders = [Route(f"{path}/render", partial(render, path), methods=["POST"]) for path in DIALECTS]
+    return [Route("/get_load", load), *renders]

@@ -1,0 +1,56 @@
+"""Reads requests' lives back from a JSON log, passing over whatever else is in it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+
+class _Move(msgspec.Struct):
+    from_state: str
+    to_state: str
+    elapsed_ms: float
+    cause: str = ""
+    leased_bytes: int = 0
+
+
+@dataclass
+class Visit:
+    state: str
+    start_ms: float
+    cause: str = ""
+    leased_bytes: int | None = None  # By all requests, as it began.
+    end_ms: float | None = None  # None for the last that the log has.
+    notes: list[dict[str, Any]] = field(default_factory=list)  # The other events that came during it.
+
+
+def read_timelines(lines: Iterable[str], id_prefix: str = "") -> dict[str, list[Visit]]:
+    """The visits of each request whose id begins so."""
+    timelines: dict[str, list[Visit]] = {}
+    for record in _records(lines):
+        request_id = record["request_id"]
+        if not request_id.startswith(id_prefix):
+            continue
+        if record["event"] != "transition":
+            first_answer = timelines.get(f"{request_id}/0")  # One summary covers all the answers to a request.
+            (first_answer or timelines.setdefault(request_id, [Visit("", 0)]))[-1].notes.append(record)
+            continue
+        try:
+            move = msgspec.convert(record, _Move)
+        except msgspec.ValidationError:
+            continue
+        visits = timelines.setdefault(request_id, [Visit("", 0)])
+        visits[-1].state, visits[-1].end_ms = move.from_state, move.elapsed_ms
+        visits.append(Visit(move.to_state, move.elapsed_ms, move.cause, move.leased_bytes))
+    return {request_id: visits for request_id, visits in timelines.items() if len(visits) > 1}
+
+
+def _records(lines: Iterable[str]) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        try:
+            record = msgspec.json.decode(line[line.index("{") :])  # journalctl and Docker put a stamp before it.
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(record.get("event"), str) and isinstance(record.get("request_id"), str):
+            yield record
