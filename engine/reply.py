@@ -4,23 +4,18 @@ import hashlib
 import secrets
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import Self
 
 import anyio
 
+from engine.chat.answer import Answer
 from engine.errors import BadRequest, Unserved
-from engine.request import Delta, DraftUse, Event, Finish, Report, Request, Timings
+from engine.request import DraftUse, Event, Report, Request, Timings
 from engine.scheduling.job import Job, Pick
-from engine.text import TextStream, Tokenizer
+from engine.text import Tokenizer
 from statemachine import Event as Move
 from statemachine import Machine, State
-
-
-@dataclass(frozen=True)
-class _Choice:
-    index: int
-    text: TextStream
 
 
 class Reply:
@@ -36,7 +31,7 @@ class Reply:
         self._events: deque[Event] = deque()
         self._news: anyio.Event | None = None
 
-        self._choices: dict[Job, _Choice] = {}
+        self._answers: dict[Job, Answer] = {}
         count = len(request.prompts) * request.n
         for index in range(count):
             job = Job(
@@ -50,8 +45,8 @@ class Reply:
                 draft_budget=request.draft_budget,
                 uses_cache=request.cache_prompt,
             )
-            self._choices[job] = _Choice(index, TextStream(tokenizer, request.stop, starts_text=request.starts_text))
-        self.jobs = list(self._choices)
+            self._answers[job] = Answer(request, tokenizer, index)
+        self.jobs = list(self._answers)
         self._open_jobs = count
 
     # The client's side.
@@ -101,6 +96,7 @@ class Reply:
             draft=_together([job.draft for job in self.jobs]) if first.draft.requested_width else None,
             cached_tokens=sum(job.cached_tokens for job in of_prompts),
             compression=first.compression,
+            reasoning_tokens=sum(answer.reasoning_tokens for answer in self._answers.values()),
         )
 
     # The scheduler's side.
@@ -112,20 +108,16 @@ class Reply:
     def picked(self, job: Job, pick: Pick) -> bool:
         if pick.token in self._end_tokens:
             return True
-        choice = self._choices[job]
-        text = choice.text.push(pick.token)
-        if text or pick.logprob:
-            self._events.append(Delta(choice.index, text, [pick.logprob] if pick.logprob else ()))
+        answer = self._answers[job]
+        if events := answer.push(pick.token, pick.logprob):
+            self._events += events
             self._wake()
-        return choice.text.stopped
+        return answer.is_complete
 
     def ended(self, job: Job) -> None:
         assert job.exit is not None
         if job.exit.event is Move.FINISHED:
-            choice = self._choices[job]
-            if text := choice.text.flush():
-                self._events.append(Delta(choice.index, text))
-            self._events.append(Finish(choice.index, "length" if job.exit.cause == "length" else "stop"))
+            self._events += self._answers[job].end(is_cut=job.exit.cause == "length")
         self._error = self._error or job.exit.error
         self._open_jobs -= 1
         if not self._open_jobs:

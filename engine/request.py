@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from engine.chat.form import AnswerForm
+
 CompressionMode = Literal["off", "auto", "always"]
 Messages = Sequence[Mapping[str, Any]]
 
@@ -41,7 +43,7 @@ class Request:
     n: int = 1
     max_tokens: int | None = None  # None asks for as many as the context and memory allow.
     sampling: Sampling = field(default_factory=Sampling)
-    stop: Sequence[str] = ()
+    stop: Sequence[str] = ()  # Sought in the text, not in thoughts or calls.
     ignore_eos: bool = False
     starts_text: bool = False  # The answer begins a text, as a chat turn does, rather than continuing one.
     top_logprobs: int | None = None  # None reports no log-probabilities; 0 only each picked token's.
@@ -51,6 +53,7 @@ class Request:
     prefill_compression: CompressionMode | None = None  # These two default to the flags of their names.
     prefill_keep_ratio: float | None = None
     return_kept: bool = False  # Whether to report the text that compression kept.
+    form: AnswerForm | None = None  # Without one, an answer is only text.
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class CallStart:
 
 @dataclass(frozen=True)
 class CallArguments:
-    """More of the latest call's arguments. Joined they are a JSON object, unless the choice is cut short."""
+    """More of the latest call's arguments. Joined they are a JSON object, or the start of one if it broke off."""
 
     choice: int
     text: str

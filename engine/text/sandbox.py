@@ -1,7 +1,9 @@
 """The Jinja dialect that chat templates are written in, with the template's special tokens sealed."""
 
 import json
+from collections.abc import Callable
 from datetime import datetime
+from functools import wraps
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
@@ -11,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from engine.text import allowance
 from engine.text.seals import Seals, unsealed
 
 # The methods of a string whose first argument is something to look for in it.
@@ -36,15 +39,29 @@ def compile_template(source: str, seals: Seals) -> Template:
     for comparison in list(tree.find_all(nodes.Compare)):
         sides: list[nodes.Compare | nodes.Operand] = [comparison, *comparison.ops]
         for side in sides:
-            side.expr = nodes.Filter(side.expr, "unsealed", [], [], None, None, lineno=comparison.lineno)
+            side.expr = _filtered(side.expr, "unsealed")
+    for loop in list(tree.find_all(nodes.For)):
+        loop.test = _filtered(loop.test or nodes.Const(True, lineno=loop.lineno), "metered")
+    for joined in list(tree.find_all(nodes.Concat)):
+        joined.nodes = [_filtered(nodes.Concat(joined.nodes, lineno=joined.lineno), "metered")]
     tree.set_environment(sandbox)
     return sandbox.from_string(tree)
 
 
+def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+    concat = staticmethod(allowance.join)
+
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        self.filters.update(tojson=_to_json, replace=_replace, unsealed=unsealed)
+        self.filters.update(tojson=_to_json, replace=_replace)
+        self.filters = {name: _metered_filter(name, function) for name, function in self.filters.items()}
+        self.filters.update(unsealed=unsealed, metered=allowance.metered)
+        del self.globals["lipsum"]
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
@@ -55,7 +72,24 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         text = getattr(function, "__self__", None)
         if isinstance(text, str) and args and function.__name__ in _SEARCHES:
             args = (_as_found_in(text, args[0]), *args[1:])
-        return super().call(context, function, *args, **kwargs)
+        if isinstance(text, str):
+            allowance.foresee(function.__name__, text, *args, *kwargs.values())
+        return allowance.metered(super().call(context, function, *args, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        allowance.foresee(operator, left, right)
+        return allowance.metered(super().call_binop(context, operator, left, right))
+
+
+def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    hidden_arguments = int(hasattr(function, "jinja_pass_arg"))
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        allowance.foresee(name, *args[hidden_arguments:], *kwargs.values())
+        return allowance.metered(function(*args, **kwargs))
+
+    return call
 
 
 class _GenerationTag(Extension):

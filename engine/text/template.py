@@ -3,6 +3,7 @@
 import traceback
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from jinja2.exceptions import SecurityError
 
 from engine.errors import BadRequest, StartupError
 from engine.files import ModelFile
+from engine.text.allowance import Allowance, Runaway
 from engine.text.sandbox import TemplateRefusal, compile_template
 from engine.text.seals import Seals, unsealed
 from engine.text.tokenizer import Tokenizer, well_formed
@@ -20,6 +22,17 @@ Messages = Sequence[Mapping[str, Any]]
 
 _MAX_QUOTED_CHARS = 300
 _MAX_FILE_BYTES = MIB
+
+
+class Markup(str):
+    """Words of our own in a message. Their special tokens count as the template's."""
+
+
+@dataclass(frozen=True)
+class Spliced:
+    """One string to the template, made of a request's text and of markup."""
+
+    pieces: Sequence[str]
 
 
 class ChatTemplate:
@@ -61,10 +74,30 @@ class ChatTemplate:
         if self._template is None:
             raise BadRequest("messages", f"{self._defect}; send a prompt to /v1/completions instead")
         try:
-            request = _plain({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
-            return self._template.render({"tools": None, "documents": None, **self._token_names, **request})
+            with Allowance() as allowance:
+                given = {**variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
+                request = self._plain(given, allowance)
+                return self._template.render({"tools": None, "documents": None, **self._token_names, **request})
+        except Runaway:
+            raise
         except Exception as error:  # A template is a stranger's program, and may fail in any way.
             raise BadRequest("messages", _explain(error)) from None
+
+    def _plain(self, value: Any, allowance: Allowance) -> Any:
+        """A copy of a request's value in which every string but markup is well formed, and so holds no seal."""
+        allowance.grant_for(value)
+        match value:
+            case Markup():
+                return self._seals.seal(value)
+            case str():
+                return well_formed(value)
+            case Spliced(pieces):
+                return "".join(self._plain(piece, allowance) for piece in pieces)
+            case Mapping():
+                return {self._plain(key, allowance): self._plain(item, allowance) for key, item in value.items()}
+            case list() | tuple():
+                return [self._plain(item, allowance) for item in value]
+        return value
 
 
 def _read_template(path: str) -> str:
@@ -83,17 +116,6 @@ def _read_template(path: str) -> str:
     except UnicodeDecodeError:
         defect = "it is not UTF-8 text"
     raise StartupError(f"--chat-template-file {path}: {defect}")
-
-
-def _plain(value: Any) -> Any:
-    """A copy of a request's value in which every string is well formed, and so holds no seal."""
-    if isinstance(value, str):
-        return well_formed(value)
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value
 
 
 def _explain(error: Exception) -> str:

@@ -181,3 +181,31 @@ def test_a_file_replaces_the_models_template_however_it_was_saved(tmp_path, enco
 def test_a_bad_template_file_stops_the_start(tmp_path, data, complaint):
     with pytest.raises(StartupError, match=f"--chat-template-file .*my template.jinja: .*{complaint}"):
         from_file(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("source", "excess"),
+    [
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r if false %}{% endfor %}{% endfor %}", "ran for"),
+        ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(40) }}", "ran for"),
+        ("{% for a in range(99999) %}{{ 'x' * 99999 }}{% endfor %}", "characters"),
+        ("{% set s %}{% for a in range(9999) %}{{ 'x' * 999 }}{% endfor %}{% endset %}", "characters"),
+        ("{% set n = namespace(s='x') %}{% for a in range(28) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "characters"),
+        ("{% set n = namespace(s=[1]) %}{% for a in range(25) %}{% set n.s = n.s + n.s %}{% endfor %}", "characters"),
+        ("{{ 'x' * 10**15 }}", "characters"),
+        ("{{ 'x' | center(1000000000000000) }}", "characters"),
+        ("{{ '%1000000000000000d' % 1 }}", "characters"),
+        ("{% set s = 'x' * 10**6 %}{{ s.replace('x', s) }}", "characters"),
+        ("{% set s = 'x' * 10**6 %}{{ s | list | join(s) }}", "characters"),
+        ("{{ 9 ** (9 ** 9) }}", "bits"),
+    ],
+)
+def test_a_runaway_template_is_stopped(load, monkeypatch, source, excess):
+    if excess == "ran for":
+        monkeypatch.setattr("engine.text.allowance._BASE_S", 0.05)
+    with pytest.raises(BadRequest, match=f"the chat template was stopped because .*{excess}"):
+        load(source)[0].render(user("hi"))
+
+
+def test_the_allowance_grows_with_the_chat(chatml):
+    assert len(chatml[0].render(user("x" * 10**7, *["y"] * 5000))) > 10**7

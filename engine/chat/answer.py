@@ -1,0 +1,69 @@
+"""One choice of a request, from its tokens to its events."""
+
+from dataclasses import replace
+
+from engine.chat.form import TAGS
+from engine.chat.reader import CallEnd, Part, Reader
+from engine.request import Delta, Event, Finish, Logprob, Request
+from engine.text import Stops, TextStream, Tokenizer
+
+
+def tag_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    return {tag: tokenizer.specials.tokens[tag] for tag in TAGS if tag in tokenizer.specials.tokens}
+
+
+class Answer:
+    def __init__(self, request: Request, tokenizer: Tokenizer, choice: int) -> None:
+        form = request.form
+        self.reasoning_tokens = 0  # With the tags.
+        self._choice = choice
+        shown = set(tag_tokens(tokenizer).values()) if form else ()
+        self._text = TextStream(tokenizer, starts_text=request.starts_text, shown=shown)
+        self._reader = Reader(form, choice) if form else None
+        self._stops = Stops(request.stop)
+        self._ends_with_call = form is not None and not form.parallel_calls
+        self._has_called = False
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it ends here, whatever the model would add."""
+        return self._stops.met is not None or (self._has_called and self._ends_with_call)
+
+    def push(self, token: int, logprob: Logprob | None = None) -> list[Event]:
+        text = self._text.push(token)
+        if self._reader is None:
+            events = self._events([Delta(self._choice, text)])
+        else:
+            was_thinking = self._reader.is_thinking
+            events = self._events(self._reader.read(text))
+            self.reasoning_tokens += was_thinking or self._reader.is_thinking
+        if logprob is None:
+            return events
+        if events and isinstance(events[0], Delta):
+            return [replace(events[0], logprobs=[logprob]), *events[1:]]
+        return [Delta(self._choice, "", [logprob]), *events]
+
+    def end(self, *, is_cut: bool) -> list[Event]:
+        """What was held back, and the Finish."""
+        text = self._text.flush()
+        events = self._events(self._reader.end(text, is_cut=is_cut) if self._reader else [Delta(self._choice, text)])
+        events += self._deltas(self._stops.flush())
+        if is_cut and not self.is_complete:
+            return [*events, Finish(self._choice, "length")]
+        return [*events, Finish(self._choice, "tool_calls" if self._has_called else "stop", self._stops.met)]
+
+    def _events(self, parts: list[Part]) -> list[Event]:
+        events: list[Event] = []
+        for part in parts:
+            if self.is_complete:
+                break
+            if isinstance(part, Delta):
+                events += self._deltas(self._stops.read(part.text))
+            elif isinstance(part, CallEnd):
+                self._has_called = True
+            else:
+                events += [*self._deltas(self._stops.flush()), part]
+        return events
+
+    def _deltas(self, text: str) -> list[Event]:
+        return [Delta(self._choice, text)] if text else []

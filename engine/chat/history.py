@@ -1,0 +1,165 @@
+"""Rewrites a history into one that a template can render, with every text still in it.
+
+Each rule looks only backwards, so a chat that grows keeps the start of its prompt, and the prefix cache hits.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby, takewhile
+from typing import Any
+
+from engine.chat.conversation import Message, PastCall, Tool
+from engine.chat.form import CALL, END_CALL
+from engine.chat.past_arguments import as_mapping
+from engine.chat.traits import END_RESULT, RESULT, Traits
+from engine.text.template import Markup, Spliced
+
+_TOOLS_OPENING = Markup("# Tools\n\nYou may call these functions. Each line describes one:\n<tools>\n")
+_TOOLS_CLOSING = Markup(
+    "\n</tools>\n\nTo call a function, write its name and arguments as JSON, in this form:\n"
+    f'{CALL}\n{{"name": <function-name>, "arguments": <args-json-object>}}\n{END_CALL}\n'
+    f"Its result will come between {RESULT} and {END_RESULT}."
+)
+
+
+@dataclass
+class _Turn:
+    role: str
+    pieces: list[str] = field(default_factory=list)  # Of its text. Some may be markup.
+    reasoning: str = ""
+    calls: Sequence[PastCall] = ()
+    call_id: str = ""
+
+
+def template_inputs(messages: Sequence[Message], tools: Sequence[Tool], traits: Traits) -> dict[str, Any]:
+    """The `messages` and `tools` to give a template that has these traits."""
+    turns = [_Turn(each.role, [each.content], each.reasoning, each.calls, each.call_id) for each in messages]
+    turns = list(_results_with_their_calls(turns, traits))
+    opening = list(takewhile(lambda turn: turn.role == "system", turns))
+    turns = list(_late_systems_placed(turns[len(opening) :], traits))
+
+    definitions = [_definition(tool) for tool in tools]
+    if traits.calls is None and tools:
+        opening.append(_Turn("system", [_TOOLS_OPENING, "\n".join(map(_json, definitions)), _TOOLS_CLOSING]))
+    if opening and (tools or not traits.takes_late_system):
+        opening = [_merged(opening)]
+    if not traits.takes_system:
+        opening, turns = [], [*(replace(turn, role="user") for turn in opening), *turns]
+    opens_with_user = bool(turns) and turns[0].role == "user"
+    if traits.needs_query or (not opens_with_user and (tools or traits.needs_alternation)):
+        turns.insert(0, _Turn("user"))
+    if traits.needs_alternation:
+        turns = list(_alternating(turns))
+
+    names = {call.id: call.name for turn in turns for call in turn.calls}
+    return {
+        "messages": [_message(turn, names) for turn in (*opening, *turns)],
+        "tools": definitions if definitions and traits.calls else None,
+    }
+
+
+def _results_with_their_calls(turns: Sequence[_Turn], traits: Traits) -> Iterator[_Turn]:
+    """A result that follows no call becomes a user's turn, as all do where the template has no tools."""
+    start = _Turn("")
+    rounds: list[tuple[_Turn, list[_Turn]]] = [(start, [])]
+    for turn in turns:
+        if turn.role == "tool":
+            rounds[-1][1].append(turn)
+        else:
+            rounds.append((turn, []))
+    for turn, results in rounds:
+        # Few templates show a call's id, so only the order tells the model which result is whose.
+        places = {call.id: place for place, call in enumerate(turn.calls)}
+        results.sort(key=lambda result: places.get(result.call_id, len(places)))
+        if turn.calls and traits.calls:
+            yield from _native_round(turn, results, traits)
+            continue
+        if turn is not start:
+            yield _calls_as_text(turn)
+        if results:
+            yield _merged(map(_result_as_text, results), "\n")
+
+
+def _native_round(turn: _Turn, results: Sequence[_Turn], traits: Traits) -> Iterator[_Turn]:
+    if any(turn.pieces) and not traits.takes_text_with_calls:
+        yield replace(turn, calls=())
+        turn = _Turn(turn.role, calls=turn.calls)
+    if not traits.takes_parallel_calls:
+        while len(turn.calls) > 1:
+            yield replace(turn, calls=turn.calls[:1])
+            later_ids = {call.id for call in turn.calls[1:]} - {turn.calls[0].id}
+            if results and results[0].call_id not in later_ids:
+                yield results[0]
+                results = results[1:]
+            turn = _Turn(turn.role, calls=turn.calls[1:])
+    yield turn
+    yield from results
+
+
+def _calls_as_text(turn: _Turn) -> _Turn:
+    calls = (_json({"name": call.name, "arguments": as_mapping(call.arguments)}) for call in turn.calls)
+    written = (_Turn(turn.role, [Markup(f"{CALL}\n"), call, Markup(f"\n{END_CALL}")]) for call in calls)
+    return _merged([replace(turn, calls=()), *written], "\n")
+
+
+def _result_as_text(turn: _Turn) -> _Turn:
+    return _Turn("user", [Markup(f"{RESULT}\n"), *turn.pieces, Markup(f"\n{END_RESULT}")])
+
+
+def _late_systems_placed(turns: Iterable[_Turn], traits: Traits) -> Iterator[_Turn]:
+    """They stay where they are. Moved to the top, each would change the whole prompt."""
+    last_role = ""
+    for turn in turns:
+        if turn.role != "system" or traits.takes_late_system:
+            last_role = turn.role
+            yield turn
+        elif last_role == "tool" and traits.forgets_at_user_turn:
+            yield _result_as_text(turn)
+        else:
+            yield replace(turn, role="user")
+
+
+def _alternating(turns: Iterable[_Turn]) -> Iterator[_Turn]:
+    for role, run in groupby(turns, lambda turn: turn.role):
+        alike = list(run)
+        yield from alike if role == "tool" else [_merged(alike)]
+
+
+def _merged(turns: Iterable[_Turn], separator: str = "\n\n") -> _Turn:
+    first, *others = turns
+    pieces = list(first.pieces) if any(first.pieces) else []
+    for turn in others:
+        if any(turn.pieces):
+            pieces += [separator, *turn.pieces] if pieces else turn.pieces
+    reasoning = separator.join(turn.reasoning for turn in (first, *others) if turn.reasoning)
+    return _Turn(first.role, pieces, reasoning, [call for turn in (first, *others) for call in turn.calls])
+
+
+def _message(turn: _Turn, names: dict[str, str]) -> dict[str, Any]:
+    """Templates ask whether a key is there at all, so an empty one is left out."""
+    message: dict[str, Any] = {"role": turn.role, "content": Spliced(turn.pieces)}
+    if turn.reasoning:
+        message["reasoning_content"] = turn.reasoning
+    if turn.calls:
+        message["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": as_mapping(call.arguments)},
+            }
+            for call in turn.calls
+        ]
+    if turn.role == "tool":
+        message |= {"tool_call_id": turn.call_id, "name": names.get(turn.call_id, "")}
+    return message
+
+
+def _definition(tool: Tool) -> dict[str, Any]:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

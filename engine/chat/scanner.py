@@ -1,0 +1,104 @@
+"""Parsing text that is still arriving.
+
+A parser is a generator, written as if it had the whole text. It yields only inside these methods, when what has come
+so far cannot decide the question. So its result does not depend on the pieces in which the text came.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+_T = TypeVar("_T")
+Reading = Generator[None, None, _T]
+Sink = Callable[[str], object]
+
+_SPACE = re.compile(r"\s*")
+
+
+class Malformed(Exception):
+    """The text is not what the parser expects, or it ends too soon."""
+
+
+def discard(text: str) -> None:
+    pass
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0  # A parser may set it back, to read the same text in another way.
+        self.ended = False
+        self.ran_out = False  # Whether the end has decided a question that more text would have.
+
+    def peek(self) -> Reading[str]:
+        """The next character, or nothing at the end."""
+        while self.at == len(self.text) and (yield from self._more()):
+            pass
+        return self.text[self.at : self.at + 1]
+
+    def sees(self, *literals: str) -> Reading[bool]:
+        """Whether one of these comes next."""
+        while not self.text.startswith(literals, self.at):
+            if not self._may_begin(literals, self.at) or not (yield from self._more()):
+                return False
+        return True
+
+    def take(self, literal: str) -> Reading[bool]:
+        if found := (yield from self.sees(literal)):
+            self.at += len(literal)
+        return found
+
+    def expect(self, literal: str) -> Reading[None]:
+        if not (yield from self.take(literal)):
+            raise Malformed
+
+    def span(self, characters: re.Pattern[str], sink: Sink = discard) -> Reading[str]:
+        """Take a run of characters, given as `[...]*`. The sink gets them as they come."""
+        start = self.at
+        while True:
+            run = characters.match(self.text, self.at)
+            assert run is not None
+            self._pass_on(run.end(), sink)
+            if self.at < len(self.text) or not (yield from self._more()):
+                return self.text[start : self.at]
+
+    def space(self) -> Reading[str]:
+        return self.span(_SPACE)
+
+    def until(self, tags: Sequence[str], sink: Sink = discard) -> Reading[str | None]:
+        """Pass text on as far as the first of these tags, which is returned but not taken.
+
+        With none, that is as far as the end, less what may be a tag cut short.
+        """
+        longest = max(map(len, tags), default=0)
+        while True:
+            if found := [(index, tag) for tag in tags if (index := self.text.find(tag, self.at)) >= 0]:
+                index, tag = min(found)
+                self._pass_on(index, sink)
+                return tag
+            end = len(self.text)
+            doubtful = (index for index in range(max(self.at, end - longest), end) if self._may_begin(tags, index))
+            self._pass_on(next(doubtful, end), sink)
+            if not (yield from self._more()):
+                return None
+
+    def rest(self) -> str:
+        """Take all that has come."""
+        rest, self.at = self.text[self.at :], len(self.text)
+        return rest
+
+    def _more(self) -> Reading[bool]:
+        """Wait for more text, unless there will be none."""
+        if self.ended:
+            self.ran_out = True
+            return False
+        yield
+        return True
+
+    def _may_begin(self, literals: Sequence[str], index: int) -> bool:
+        return any(literal.startswith(self.text[index : index + len(literal)]) for literal in literals)
+
+    def _pass_on(self, end: int, sink: Sink) -> None:
+        if end > self.at:
+            sink(self.text[self.at : end])
+            self.at = end

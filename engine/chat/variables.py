@@ -1,0 +1,53 @@
+"""What a chat and the flags tell a template besides the messages: above all, whether to think and how hard."""
+
+from typing import Any
+
+from engine.chat.conversation import Chat
+from engine.chat.traits import attempt
+from engine.errors import BadRequest
+from engine.settings import EngineSettings
+from engine.text import ChatTemplate
+
+_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal")
+_RESERVED = ("messages", "tools")
+
+
+def reasoning_budget(chat: Chat, settings: EngineSettings) -> int | None:
+    """In tokens, or None for no limit."""
+    if chat.reasoning_effort == "none":
+        return 0
+    budget = chat.reasoning_budget
+    if budget is None:
+        budget = settings.reasoning_budget
+        if budget == 0 and chat.template_kwargs.get("enable_thinking"):
+            return None
+    return None if budget is None or budget < 0 else budget
+
+
+def template_variables(chat: Chat, settings: EngineSettings, template: ChatTemplate) -> dict[str, Any]:
+    # Agents send an effort with every request, so it does not overrule a flag that turns thinking off.
+    variables: dict[str, Any] = {"enable_thinking": True} if chat.reasoning_effort else {}
+    variables |= settings.chat_template_kwargs
+    if chat.reasoning_effort:
+        variables["reasoning_effort"] = chat.reasoning_effort
+    if (budget := reasoning_budget(chat, settings)) == 0 or chat.reasoning_budget:
+        variables["enable_thinking"] = budget != 0
+    variables |= chat.template_kwargs
+    for name in _RESERVED:
+        if name in variables:
+            raise BadRequest("chat_template_kwargs", f"chat_template_kwargs cannot set {name}, which the chat sets")
+    if (effort := variables.pop("reasoning_effort", None)) and "reasoning_effort" in template.source:
+        variables |= _accepted_effort(effort, template)
+    return variables
+
+
+def _accepted_effort(effort: object, template: ChatTemplate) -> dict[str, object]:
+    """The nearest on which the template does not fail; of two as near, the higher."""
+    candidates = [effort]
+    if effort in _EFFORTS:
+        place = _EFFORTS.index(effort)
+        candidates = [*sorted(_EFFORTS, key=lambda other: abs(_EFFORTS.index(other) - place))]
+    for candidate in candidates:
+        if attempt(template, [{"role": "user", "content": "Hello"}], reasoning_effort=candidate):
+            return {"reasoning_effort": candidate}
+    return {}

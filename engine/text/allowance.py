@@ -1,0 +1,100 @@
+"""How long a template may run and how much text it may make. Both grow with the request, so real chats never meet them.
+
+The time is the thread's own processor time, which load on the machine does not use up.
+"""
+
+import re
+import time
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any, Self, TypeVar
+
+from engine.errors import BadRequest
+
+_BASE_S, _S_PER_VALUE, _S_PER_CHAR = 1.0, 2e-4, 2e-7
+_BASE_CHARS, _CHARS_PER_VALUE, _CHARS_PER_CHAR = 1 << 22, 256, 8
+_MAX_NUMBER_BITS = 1 << 12
+_PADDINGS = frozenset({"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"})
+_FORMAT_WIDTH = re.compile(r"[%:.][^\w\s]{0,3}([0-9]{1,20})")
+
+_T = TypeVar("_T")
+_current: ContextVar["Allowance"] = ContextVar("allowance")
+
+
+class Runaway(BadRequest):
+    """A template has used up its allowance."""
+
+    def __init__(self, excess: str) -> None:
+        super().__init__("messages", f"the chat template was stopped because it {excess}")
+
+
+class Allowance:
+    """Of one rendering, which runs inside its `with` block."""
+
+    def __init__(self) -> None:
+        self._started_s, self._seconds, self._chars = time.thread_time(), _BASE_S, _BASE_CHARS
+        self._next_look_s = 0.0
+
+    def __enter__(self) -> Self:
+        self._outer = _current.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _current.reset(self._outer)
+
+    def grant_for(self, value: object) -> None:
+        chars = len(value) if isinstance(value, str) else 0
+        self._seconds += _S_PER_VALUE + _S_PER_CHAR * chars
+        self._chars += _CHARS_PER_VALUE + _CHARS_PER_CHAR * chars
+
+    def check(self, chars: int) -> None:
+        if chars > self._chars:
+            raise Runaway(f"made more than {self._chars:,} characters")
+        if time.monotonic() > self._next_look_s:  # The thread's clock costs a system call, and this one does not.
+            left_s = self._started_s + self._seconds - time.thread_time()
+            if left_s < 0:
+                raise Runaway(f"ran for more than {self._seconds:.1f} s")
+            self._next_look_s = time.monotonic() + left_s
+
+
+def metered(value: _T) -> _T:
+    """A value that the template has made, if it is still within its allowance."""
+    _current.get().check(len(value) if isinstance(value, str | list | tuple) else 0)
+    return value
+
+
+def join(pieces: Iterable[str]) -> str:
+    allowance, kept, chars = _current.get(), [], 0
+    for piece in pieces:
+        chars += len(piece)
+        allowance.check(chars)
+        kept.append(piece)
+    return "".join(kept)
+
+
+def foresee(operation: str, *operands: Any) -> None:
+    """Some operations make far more than they are given, and must be stopped before they do."""
+    chars = 0
+    match operation, operands:
+        case "*", (int(left), int(right)):
+            _check_number(left.bit_length() + right.bit_length())
+        case "**", (int(base), int(exponent)):
+            _check_number(base.bit_length() * exponent)
+        case ("*", (int(count), repeated)) | ("*", (repeated, int(count))) if isinstance(repeated, str | list | tuple):
+            chars = count * len(str(repeated))
+        case "replace", (str(text), str(old), str(new), *_):
+            chars = text.count(old) * len(new)
+        case "join", (str(glue), [*items]) | ([*items], str(glue)):
+            chars = sum(len(glue) + len(str(item)) for item in items)
+        case "%" | "format", (str(pattern), *_):
+            chars = sum(map(int, _FORMAT_WIDTH.findall(pattern)))
+        case _, (text, *others) if operation in _PADDINGS:
+            width = max((other for other in others if isinstance(other, int)), default=0)
+            chars = width * (1 + str(text).count("\t" if operation == "expandtabs" else "\n"))
+    if chars:
+        _current.get().check(chars)
+
+
+def _check_number(bits: int) -> None:
+    if bits > _MAX_NUMBER_BITS:
+        raise Runaway(f"made a number of more than {_MAX_NUMBER_BITS:,} bits")

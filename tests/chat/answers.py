@@ -1,0 +1,20 @@
+"""An answer's events, gathered so that they can be compared."""
+
+from engine import CallArguments, CallStart, Delta, Finish, Thought
+
+KINDS = {Delta: "text", Thought: "thought", CallArguments: "arguments"}
+
+
+def gathered(events):
+    """Pairs of a kind and its text, with neighbours of one kind joined. The last is the reason for finishing."""
+    parts = []
+    for event in events:
+        if isinstance(event, CallStart):
+            parts.append(("call", event.name))
+        elif isinstance(event, Finish):
+            parts.append(("finish", event.reason))
+        elif parts and parts[-1][0] == KINDS[type(event)]:
+            parts[-1] = (parts[-1][0], parts[-1][1] + event.text)
+        elif event.text:
+            parts.append((KINDS[type(event)], event.text))
+    return parts
