@@ -2,6 +2,7 @@
 PYTHON ?= python3
 MODEL ?= hf:HuggingFaceTB/SmolLM2-1.7B-Instruct
 ARGS ?=
+REPLICAS ?=
 SEEDS ?= 0:2000
 # 12 or 13 installs that CUDA's extra. By default, the newest that the driver supports, or none without a driver.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
@@ -15,7 +16,7 @@ extra = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.to
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
 .PHONY: install run chat test lint simulate sanitize emulate cuda-compile gpu-check gpu-kit packaging bench
-.PHONY: oracles cache-divergence lock clean
+.PHONY: router replicas oracles cache-divergence lock clean
 
 install: .venv/.serve $(if $(CUDA),.venv/.cuda$(CUDA))
 
@@ -24,6 +25,9 @@ run: install
 
 chat: .venv/.serve
 	@$(BIN)/parkade chat $(ARGS)
+
+router: .venv-router/.ready
+	PATH="$(CURDIR)/.venv-router/bin:$$PATH" exec deploy/router.sh $(REPLICAS) $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -q $(ARGS)
@@ -61,6 +65,9 @@ gpu-kit:
 packaging: .venv/.dev
 	$(BIN)/pytest -q -o addopts=--import-mode=importlib tests/packaging
 
+replicas: .venv/.dev .venv-router/.ready
+	PATH="$(CURDIR)/.venv-router/bin:$$PATH" $(BIN)/pytest -qs -o addopts=--import-mode=importlib tests/replicas $(ARGS)
+
 bench: .venv/.peer
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
@@ -76,7 +83,7 @@ lock: .venv/.serve
 		--extra dev --extra cuda13 pyproject.toml --output-file requirements.lock $(ARGS)
 
 clean:
-	rm -rf .venv .venv-oracles build dist *.egg-info engine/backends/cpu/*.so
+	rm -rf .venv .venv-oracles .venv-router build dist *.egg-info engine/backends/cpu/*.so
 
 .PRECIOUS: .venv/.cuda%
 
@@ -101,6 +108,12 @@ clean:
 # Built from source, so that the peer is tuned for this processor. That takes some minutes, and a C++ compiler.
 .venv/.peer: pyproject.toml | .venv/.serve
 	$(call extra,peer,$(INSTALL) --no-binary llama-cpp-python)
+	touch $@
+
+# An environment apart, because the router's machine needs no Parkade. What it asks of replicas varies with its version.
+.venv-router/.ready:
+	test -x .venv-router/bin/pip || $(PYTHON) -m venv .venv-router
+	.venv-router/bin/pip install --quiet vllm-router==0.1.17
 	touch $@
 
 # An environment apart, because transformers needs an older tokenizers than the lock file has.

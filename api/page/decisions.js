@@ -10,9 +10,14 @@ export function showDecisions(events) {
   const list = byId("decisions");
   for (const { event, request_id, unix_s, number, ...fields } of events) {
     if (ROUTINE.has(event)) continue;
-    const row = fromTemplate("decision");
+    // A run of one kind shares a row, or a draft that narrows step by step would bury everything else.
+    const kind = [event, fields.what, fields.model, fields.cause].join();
+    const row = list.firstElementChild?.dataset.kind === kind ? list.firstElementChild : fromTemplate("decision");
+    const times = Number(row.dataset.times ?? 0) + 1;
+    Object.assign(row.dataset, { kind, times });
     colourAs(row, event);
-    fill(row, { event: words(event), reason: reason(fields), id: shortId(request_id ?? "") });
+    const label = times > 1 ? `${words(event)} ×${times}` : words(event);
+    fill(row, { event: label, reason: reason(fields), id: shortId(request_id ?? "") });
     row.querySelector("time").textContent = new Date(1000 * unix_s).toLocaleTimeString("en-GB");
     list.prepend(row);
   }

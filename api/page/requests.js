@@ -32,7 +32,8 @@ export class Requests {
       const life = this.#life(event.request_id, event.from_state, event.unix_s - event.elapsed_ms / 1000);
       life.visits.push({ state: event.to_state, fromS: event.unix_s });
       life.movedS = event.unix_s;
-      if (!(event.to_state in status.requests)) Object.assign(life, { endedS: event.unix_s, progress: words(event.cause) });
+      const isEnding = !(event.to_state in status.requests);
+      if (isEnding) Object.assign(life, { endedS: event.unix_s, progress: words(event.cause) });
     } else if (event.event === "summary" && event.completion_tokens && this.#lives.has(event.request_id)) {
       this.#lives.get(event.request_id).progress = `${count(event.completion_tokens)} written`;
     }
