@@ -4,20 +4,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from engine.memory.budget import Budget
+from engine.memory.footprint import Footprint
+from engine.memory.ledger import Ledger
 from engine.memory.pool import MemoryPool
+from engine.memory.scoring import ScoringPool
 from engine.models.division import MAIN, Division
+from engine.models.drafter import Drafter
 from engine.models.model import Model
 from engine.placement import Placement, place, pools_for
+from engine.prefixes.cache import PrefixCache
+from engine.prefixes.store import Store
 from engine.scheduling.arrival import Arrival
 from engine.scheduling.fitting import Fitting
+from engine.scheduling.parking import Parking
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.trace import Log, Trace
 from engine.settings import NGRAM, EngineSettings
 
 
 class Assembly:
-    dropped_draft = False
-
     def __init__(
         self,
         division: Division,
@@ -25,18 +30,45 @@ class Assembly:
         settings: EngineSettings,
         log: Log,
         clock_s: Callable[[], float],
+        *,
         pin: str = "",
+        host_budget_bytes: int = 0,
+        drafter: Drafter | None = None,
+        dropped_draft: bool = False,
     ) -> None:
-        self.model, self.division, self.pools = division.model, division, pools
+        """The host's budget is needed only if no pool is there."""
+        self.model, self.division, self.pools, self.dropped_draft = division.model, division, pools, dropped_draft
+        main, draft = pools[MAIN], self.model.draft
+        self.scoring = ScoringPool(main.ledger, drafter, main.footprint) if drafter else None
+        if self.scoring:
+            self.scoring.share_standing(main)
+        self.host = next((pool.ledger for pool in pools if pool.ledger.device == "cpu"), None) or Ledger(
+            "cpu", host_budget_bytes, Footprint.granule_bytes
+        )
+        self.ledgers = list(dict.fromkeys([*(pool.ledger for pool in pools), self.host]))
+        self.trace = trace = Trace(main.ledger, log, clock_s)
+        self.store = Store(pools, self.host, _cache_limit_bytes(settings, self.host), trace.note)
+        self.cache = cache = PrefixCache(pools, self.store, draft.ahead_tokens if draft else 0)
         self.arrival = Arrival(pools, settings, self.model.context_tokens, pin)
-        self.trace = Trace(pools[MAIN].ledger, log, clock_s)
-        self.fitting = Fitting(pools, settings, self.arrival.least_chunk_tokens, self.model.draft)
-        self.scheduler = Scheduler(pools, self.arrival, self.fitting, settings, self.trace)
+        self.fitting = Fitting(pools, self.scoring, cache, settings, self.arrival.least_chunk_tokens, draft)
+        self.parking = Parking(pools, self.scoring, self.store, trace)
+        self.scheduler = Scheduler(pools, self.arrival, self.fitting, self.parking, cache, settings, trace)
 
-    def hold_persistent_draft(self, settings: EngineSettings) -> None:
-        """At start-up. Any other draft waits for its first need."""
-        if self.model.draft and settings.draft_residency == "persistent":
-            self.scheduler.unpark_draft()
+    def lease_at_start(self, settings: EngineSettings) -> None:
+        """The target, a persistent draft, and the prompt drafter if it fits too. Any other waits for its first need."""
+        for pool in self.pools:
+            pool.lease_standing()
+            pool.lease_weights()
+        if self.model.draft and settings.draft_residency == "persistent" and self.fitting.draft_depth_tokens():
+            self.parking.unpark_draft()
+        if self.scoring and sum(self.scoring.needs.values()) <= self.scoring.ledger.free_bytes:
+            self.scoring.lease_weights()
+
+    def release_idle(self) -> None:
+        """At the end."""
+        self.cache.clear()
+        if self.scoring:
+            self.scoring.release_weights()
 
     def draft_limit(self) -> tuple[int, str] | None:
         """If the draft model stops fitting before prompts do: at what depth, and a sentence on what would move that."""
@@ -54,6 +86,7 @@ class Assembly:
 
 def assemble(
     model: Model,
+    drafter: Drafter | None,
     settings: EngineSettings,
     budgets: Sequence[Budget],
     draft_site: int,
@@ -63,15 +96,28 @@ def assemble(
     """The target is placed as if it had no draft, since another placement could give other tokens."""
     alone = Model(model.file, model.caching) if model.draft else model
     placement = place(alone, settings, budgets)
+    host_budget_bytes = next(budget.nbytes for budget in budgets if budget.device == "cpu")
 
-    def put_together(model: Model, placement: Placement, settings: EngineSettings) -> tuple[Placement, Assembly]:
-        division, pin = Division(model, placement.site_of), placement.pin(model, settings)
-        return placement, Assembly(division, pools_for(division, budgets), settings, log, clock_s, pin)
+    def put_together(chosen: Model, placement: Placement, settings: EngineSettings) -> tuple[Placement, Assembly]:
+        division = Division(chosen, placement.site_of)
+        return placement, Assembly(
+            division,
+            pools_for(division, budgets),
+            settings,
+            log,
+            clock_s,
+            pin=placement.pin(chosen, settings),
+            host_budget_bytes=host_budget_bytes,
+            drafter=drafter,
+            dropped_draft=chosen is not model,
+        )
 
     if model.draft:
         drafted = put_together(model, replace(placement, draft_site=draft_site), settings)
         if drafted[1].fitting.draft_depth_tokens():
             return drafted
-    placement, parts = put_together(alone, placement, replace(settings, draft=NGRAM))
-    parts.dropped_draft = model.draft is not None
-    return placement, parts
+    return put_together(alone, placement, replace(settings, draft=NGRAM))
+
+
+def _cache_limit_bytes(settings: EngineSettings, host: Ledger) -> int | None:
+    return int(amount * host.budget_bytes) if isinstance(amount := settings.cache_ram, float) else amount

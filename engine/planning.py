@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from engine.assembly import Assembly, assemble
 from engine.backends.choice import Choice, choose_device, open_device
-from engine.errors import DeviceLost, StartupError, Unserved
+from engine.compression.heads import open_drafter
+from engine.compression.policy import Policy
+from engine.errors import DeviceLost, NoRoom, StartupError, Unserved
 from engine.memory.budget import budget_of
 from engine.memory.host import Capacity, host_capacity
 from engine.models.division import MAIN
@@ -15,7 +17,7 @@ from engine.models.model import open_model
 from engine.programs.operands import PAGE_TOKENS
 from engine.request import Sampling
 from engine.scheduling.arrival import ASSURED_OUTPUT_TOKENS
-from engine.scheduling.job import Job, Pick
+from engine.scheduling.job import Compression, Job, Pick, Step
 from engine.settings import EngineSettings
 from engine.units import ceil_div
 from statemachine import Machine, State
@@ -45,6 +47,7 @@ class Plan:
     draft_depth_tokens: int | None = None  # Beyond this a draft model is parked, if that comes before any other limit.
     draft_advice: str | None = None
     prompt_tokens: int
+    kept_tokens: int | None = None  # If it would be compressed, and were all bulk.
     max_tokens_granted: int
     chunk_tokens: int
     placement: str
@@ -58,22 +61,26 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
     budgets = [
         budget_of(settings, name, choice.sites, partial(_measure, name, choice, settings)) for name in choice.sites
     ]
+    drafter = drafting.drafter if (drafting := open_drafter(settings)) else None
+    settings = replace(settings, no_prefix_cache=True)  # The cache takes only what would be idle.
     placement, parts = assemble(
-        model, settings, budgets, choice.draft_site, lambda event, /, **fields: None, lambda: 0.0
+        model, drafter, settings, budgets, choice.draft_site, lambda event, /, **fields: None, lambda: 0.0
     )
     arrival = parts.arrival
     max_tokens = max_tokens or ASSURED_OUTPUT_TOKENS
     room_tokens = arrival.max_ctx - min(max_tokens, ASSURED_OUTPUT_TOKENS)
     prompt_tokens = prompt_tokens or max(min(arrival.max_prompt_tokens(max_tokens), room_tokens), 1)
 
-    refusal = None
+    refusal, kept_tokens = None, _kept_tokens(parts, settings, prompt_tokens, max_tokens)
     try:
-        granted = arrival.grant(prompt_tokens, max_tokens)
-    except Unserved as error:
+        if parts.scoring:
+            parts.scoring.require_room()
+        granted = arrival.grant(kept_tokens or prompt_tokens, max_tokens)
+    except (Unserved, NoRoom) as error:
         refusal, granted, chunk_tokens, width = str(error), 0, arrival.least_chunk_tokens, 0
         phases = _least_phases(parts, prompt_tokens, arrival.assured_tokens(prompt_tokens, max_tokens))
     else:
-        phases, chunk_tokens, width = _rehearse(parts, prompt_tokens, max_tokens, settings)
+        phases, chunk_tokens, width = _rehearse(parts, prompt_tokens, kept_tokens, max_tokens, settings)
     depth_tokens, advice = parts.draft_limit() or (None, None)
     return Plan(
         fits=refusal is None,
@@ -84,12 +91,20 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
         draft_advice=advice,
         max_prompt_tokens=arrival.max_prompt_tokens(max_tokens),
         prompt_tokens=prompt_tokens,
+        kept_tokens=kept_tokens,
         max_tokens_granted=granted,
         chunk_tokens=chunk_tokens,
         placement=placement.describe(model, choice.sites),
         refusal=refusal,
         phases=phases,
     )
+
+
+def _kept_tokens(parts: Assembly, settings: EngineSettings, prompt_tokens: int, max_tokens: int) -> int | None:
+    policy = Policy(parts.arrival, settings.prefill_threshold)
+    if not parts.scoring or not policy.applies(settings.prefill_compression, prompt_tokens, max_tokens):
+        return None
+    return policy.allowance_tokens(prompt_tokens, 0, settings.prefill_keep_ratio, max_tokens) or None
 
 
 def _least_phases(parts: Assembly, prompt_tokens: int, output_tokens: int) -> list[Phase]:
@@ -130,24 +145,25 @@ class _Nobody:
 
 
 def _rehearse(
-    parts: Assembly, prompt_tokens: int, max_tokens: int, settings: EngineSettings
+    parts: Assembly, prompt_tokens: int, kept_tokens: int | None, max_tokens: int, settings: EngineSettings
 ) -> tuple[list[Phase], int, int]:
     """Each phase at its peak, the largest chunk, and the least width. Long runs of like steps are skipped."""
     machine, prompt, scheduler = Machine("plan", 0.0), range(prompt_tokens), parts.scheduler
     job = Job(owner=_Nobody(), machine=machine, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(), seed=0)
-    parts.hold_persistent_draft(settings)
-    for pool in parts.pools:
-        pool.lease_standing()
-        pool.lease_weights()
+    job.compressing = Compression(kept_tokens) if kept_tokens else None
+    parts.lease_at_start(settings)
     scheduler.submit([job])
     peaks: list[dict[State, Mapping[str, int]]] = [{} for _ in parts.pools]
     chunk_tokens = 0
     while step := scheduler.plan():
+        assert isinstance(step, Step)
         scheduler.held()
         for pool, peak in zip(parts.pools, peaks, strict=True):
             if pool.ledger.leased_bytes >= sum(peak.get(machine.state, {}).values()):
                 peak[machine.state] = pool.itemised(pool.ledger.items, pool.rollback_bytes)
-        rows = step.rows[job]
+        if job.compressing:  # Every window is like the first.
+            job.compressing.prompt = range(job.prompt_tokens)
+        rows = step.rows.get(job, 0)
         chunk_tokens = max(chunk_tokens, rows)
         scheduler.land([[Pick(0)] for _ in step.sampled])
         if machine.state is State.PREFILL:

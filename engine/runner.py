@@ -1,6 +1,6 @@
 """Puts memory behind leases, and runs programs on the devices. It blocks, so it is called off the event loop."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from engine.backends.device import Bindings, Device
 from engine.constraint import Mask
-from engine.errors import StateSpoiled
+from engine.errors import DeviceLost, StateSpoiled
 from engine.files import ModelFile, Tensor
 from engine.files.blocks import BF16, F16
-from engine.memory.ledger import Buffer, Item
+from engine.memory.ledger import Buffer, Item, Lease
 from engine.memory.pool import Holding, MemoryPool
 from engine.models.division import MAIN, Division
 from engine.programs.batch import Adjustment, Batch, Draw
@@ -47,16 +47,18 @@ class Runner:
                 pool.release_weights()
             raise
 
-    def back(self) -> None:
+    def back(self, only: Container[Lease] | None = None) -> None:
         """Put memory behind the leases granted since the last call. Raises MemoryError if the system has none."""
         for pool, device in self._sites:
-            pool.ledger.back(device.allocate)
+            pool.ledger.back(device.allocate, only)
 
     def fill(self, advance: Callable[[int], object] = lambda nbytes: None) -> None:
         """Read in the weights that have been leased and backed since the last call."""
         for pool, device in self._sites:
             while pool.unloaded:
                 group = pool.portion.weight_groups[index := pool.unloaded[0]]
+                if group.file.has_changed():
+                    raise DeviceLost(f"{group.file.path} was overwritten while its weights were parked")
                 for weight in group.weights:
                     device.upload(weight, _slices(group.file, weight), pool.weights[index].buffer)
                 del pool.unloaded[0]

@@ -50,7 +50,7 @@ class EngineSettings:
     prefill_threshold: int = 16_384
     prefill_keep_ratio: float = 0.05
     no_prefix_cache: bool = False
-    cache_ram: int | float | None = None  # As a MemoryLimit's amount. By default, all of the host's budget.
+    cache_ram: int | float | None = None  # Bytes, or as a float a share of the host's budget. By default, half.
     sleep_idle_seconds: float | None = None
     chat_template_file: str | None = None
     chat_template_kwargs: Mapping[str, object] = field(default_factory=dict, hash=False)
@@ -68,6 +68,10 @@ class EngineSettings:
         return self.speculates and self.draft != NGRAM
 
     @property
+    def compresses(self) -> bool:
+        return self.prefill_drafter is not None and self.prefill_compression != "off"
+
+    @property
     def placement_flags(self) -> list[str]:
         """Those that are set. With any of them the placement is the user's, and is kept."""
         given = {"--n-gpu-layers": self.n_gpu_layers, "--n-cpu-moe": self.n_cpu_moe, "--cpu-moe": self.cpu_moe or None}
@@ -81,4 +85,5 @@ class EngineSettings:
     def lossy(self) -> dict[str, str | int]:
         """The settings that change what the model answers, where they are not at their defaults."""
         chosen = {name: getattr(self, name) for name in ("cache_type_k", "cache_type_v", "fa_window")}
-        return {name: value for name, value in chosen.items() if value != getattr(EngineSettings, name)}
+        changed = {name: value for name, value in chosen.items() if value != getattr(EngineSettings, name)}
+        return changed | ({"prefill_compression": self.prefill_compression} if self.compresses else {})

@@ -12,17 +12,20 @@ from engine.assembly import Assembly, assemble
 from engine.backends.choice import Choice, open_device
 from engine.backends.cpu.device import CpuDevice
 from engine.backends.device import Device
-from engine.errors import NoRoom
+from engine.compression.calibration import calibrate
+from engine.compression.heads import open_drafter
+from engine.compression.scorer import Scorer
+from engine.errors import ModelFileError, NoRoom
 from engine.files.progress import progress_bar
 from engine.memory.budget import Budget, budget_of
 from engine.memory.host import host_capacity
 from engine.models.division import HOST, MAIN
 from engine.models.model import Model, open_model
-from engine.models.parts import Role
 from engine.placement import Placement
 from engine.programs.program import Purpose, Shape
 from engine.runner import Runner
 from engine.settings import NGRAM, EngineSettings
+from engine.text import Tokenizer
 from engine.units import format_bytes
 
 log = structlog.get_logger()
@@ -38,6 +41,7 @@ class Prepared:
     budgets: Sequence[Budget]
     parts: Assembly
     devices: Sequence[Device]
+    scorer: Scorer | None
 
 
 def prepare(settings: EngineSettings, choice: Choice, on_failure: ExitStack) -> Prepared:
@@ -46,33 +50,54 @@ def prepare(settings: EngineSettings, choice: Choice, on_failure: ExitStack) -> 
 
     others = [name for name in choice.sites[MAIN + 1 :] if name != "cpu"]
     by_name = {name: opened(name) for name in (choice.name, *others)}
-    model = open_model(settings)
+    model, drafting = open_model(settings), open_drafter(settings)
     purposes = [Purpose.PLAIN, *[Purpose.DRAFT] * bool(model.draft)]
     programs = [model.program(Shape(rows, rows, purpose)) for purpose in purposes for rows in WARM_UP_ROWS]
     for device in by_name.values():
         device.warm_up(replace(each, ops=(*each.ops, *model.listing(each.shape).sequel)) for each in programs)
+    if drafting:
+        by_name[choice.name].warm_up([drafting.drafter.program(drafting.drafter.shape)])
     capacities = {"cpu": host_capacity()} | {name: device.capacity() for name, device in by_name.items()}
     budgets = [
         budget_of(settings, name, choice.sites, partial(capacities.__getitem__, name)).within(capacities[name])
         for name in choice.sites
     ]
-    placement, parts = assemble(model, settings, budgets, choice.draft_site, log.info, time.monotonic)
+    if drafting:
+        drafter_tokenizer = tokenizer_of(drafting.drafter)
+        if not drafting.heads:
+            drafting = calibrate(drafting.drafter.file, drafter_tokenizer, by_name[choice.name], budgets[MAIN])
+    drafter = drafting.drafter if drafting else None
+    placement, parts = assemble(model, drafter, settings, budgets, choice.draft_site, log.info, time.monotonic)
     sites = choice.sites[: len(parts.pools)]
     if "cpu" in sites[MAIN + 1 :]:  # Looking up a few embeddings is not worth waking threads for.
         computes = placement.layers or placement.expert_layers or placement.draft_site == HOST
         by_name["cpu"] = on_failure.enter_context(closing(CpuDevice(settings.threads if computes else 1)))
     devices = [by_name[name] for name in sites]
-    prepared = Prepared(settings, choice, placement, budgets[: len(devices)], parts, devices)
+    scorer = None
+    if drafting and (pool := parts.scoring):
+        pool.require_room()
+        scorer = Scorer(pool, Runner(pool.division, [pool], [devices[MAIN]]), drafter_tokenizer, drafting.heads)
+    prepared = Prepared(settings, choice, placement, budgets[: len(devices)], parts, devices, scorer)
     _require_room(prepared, model)
     return prepared
 
 
+def tokenizer_of(model: Model) -> Tokenizer:
+    tokenizer = Tokenizer(model.file)
+    if tokenizer.size != model.vocabulary_size:
+        defect = f"it has {tokenizer.size} tokens, but embeddings for {model.vocabulary_size}"
+        raise ModelFileError(model.file.path, defect)
+    return tokenizer
+
+
 def load_weights(prepared: Prepared, runner: Runner) -> None:
     parts = prepared.parts
-    parts.hold_persistent_draft(prepared.settings)
-    groups = [each for each in parts.model.weight_groups if each.role is not Role.DRAFT or parts.scheduler.holds_draft]
+    parts.lease_at_start(prepared.settings)
+    groups = [pool.portion.weight_groups[index] for pool in parts.pools for index in pool.unloaded]
     with progress_bar(sum(group.tensor_bytes for group in groups), "loading") as advance:
         runner.load(advance)
+    if prepared.scorer:
+        prepared.scorer.runner.fill()
 
 
 def announce(prepared: Prepared, name: str) -> None:
@@ -96,6 +121,8 @@ def announce(prepared: Prepared, name: str) -> None:
     )
     if limit := parts.draft_limit():
         log.info("notice", message=limit[1])
+    if settings.prefill_compression == "always" and not settings.compresses:
+        _warn("--prefill-compression changed nothing: there is no --prefill-drafter")
     if settings.lossy:
         log.warning("lossy", message="these settings change the model's answers", **settings.lossy)
     if max_prompt_tokens < max_ctx:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from engine.assembly import Assembly
 from engine.files.split import model_name
-from engine.memory.pool import MemoryPool
-from engine.models.division import MAIN
+from engine.memory.ledger import Item, Ledger
 from statemachine import TRANSITIONS
 
 
@@ -36,6 +35,8 @@ class LiveRequest:
     prefilled_tokens: int
     completion_tokens: int
     max_tokens_granted: int | None
+    cached_tokens: int = 0
+    compressed_share: float | None = None  # While it is still to be compressed: how much has been scored.
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,13 @@ class Status:
     lossy: Mapping[str, str | int]  # The settings in force that change answers.
 
 
-def _memory_status(pool: MemoryPool) -> MemoryStatus:
-    ledger = pool.ledger
-    items = pool.itemised(ledger.items, pool.rollback_bytes)
+def _memory_status(parts: Assembly, ledger: Ledger) -> MemoryStatus:
+    items = {item.value: nbytes for item, nbytes in ledger.items.items() if nbytes}
+    for pool in (pool for pool in parts.pools if pool.ledger is ledger):
+        cached = parts.store.bytes_on(pool)
+        held = {item: ledger.items[item] - cached.get(item, 0) for item in Item}
+        held[Item.CACHE] += sum(cached.values())
+        items = pool.itemised(held, pool.rollback_bytes)
     return MemoryStatus(ledger.device, ledger.budget_bytes, ledger.leased_bytes, ledger.peak_bytes, items)
 
 
@@ -57,11 +62,13 @@ def take_status(parts: Assembly, name: str, lossy: Mapping[str, str | int]) -> S
     now_s = parts.trace.clock_s()
     jobs = [*parts.scheduler.running, *parts.scheduler.waiting]
     counts = Counter(job.machine.state for job in jobs)
-    models = [ModelStatus(name, "target", resident=bool(parts.pools[MAIN].weights))]
+    models = [ModelStatus(name, "target", resident=parts.parking.holds_target)]
     if draft := parts.model.draft:
-        models.append(ModelStatus(model_name(draft.parts.file.path), "draft", resident=parts.scheduler.holds_draft))
+        models.append(ModelStatus(model_name(draft.parts.file.path), "draft", resident=parts.parking.holds_draft))
+    if parts.scoring:
+        models.append(ModelStatus(model_name(parts.scoring.drafter.file.path), "drafter", parts.parking.holds_drafter))
     return Status(
-        memory=[_memory_status(pool) for pool in parts.pools],
+        memory=[_memory_status(parts, ledger) for ledger in parts.ledgers],
         models=models,
         requests={state.value: counts[state] for state in TRANSITIONS},
         live=[
@@ -73,6 +80,8 @@ def take_status(parts: Assembly, name: str, lossy: Mapping[str, str | int]) -> S
                 prefilled_tokens=min(job.stored, job.prompt_tokens),
                 completion_tokens=len(job.output),
                 max_tokens_granted=job.max_tokens,
+                cached_tokens=job.cached_tokens,
+                compressed_share=round(job.compressing.share_done, 3) if job.compressing else None,
             )
             for job in jobs
         ],

@@ -51,8 +51,9 @@ def _show(result: Plan) -> None:
     print_items({f"{phase.state} on {phase.device}": phase.items for phase in result.phases})
     print(f"Placement: {result.placement}.")
     if result.fits:
+        kept = f" compressed to {result.kept_tokens:,}," if result.kept_tokens else ""
         print(
-            f"Fits: a prompt of {result.prompt_tokens:,} tokens, read {result.chunk_tokens:,} at a time, and "
+            f"Fits: a prompt of {result.prompt_tokens:,} tokens,{kept} read {result.chunk_tokens:,} at a time, and "
             f"{result.max_tokens_granted:,} of output peak at {format_bytes(result.peak_bytes)} "
             f"of {format_bytes(result.budget_bytes)}.\n"
             f"The longest prompt that fits is {result.max_prompt_tokens:,} tokens.\n"

@@ -1,4 +1,4 @@
-"""What Parkade keeps on disk: converted checkpoints, and links that say which file an `hf:` name came to."""
+"""What Parkade keeps on disk: converted checkpoints, which file an `hf:` name came to, and drafters' heads."""
 
 import fcntl
 import hashlib
@@ -38,6 +38,11 @@ def converted_path(folder: Path, sources: Iterable[Path], file_name: str) -> Pat
     """Where a conversion belongs: under the checkpoint's place, then the present state of its files."""
     state = [(source.name, source.stat().st_size, source.stat().st_mtime_ns) for source in sorted(sources)]
     return root() / "converted" / _digest(str(folder.resolve())) / _digest(state) / file_name
+
+
+def heads_path(drafter: Path) -> Path:
+    status = drafter.stat()
+    return root() / "heads" / f"{_digest((str(drafter.resolve()), status.st_size, status.st_mtime_ns))}.json"
 
 
 def store(target: Path, size_bytes: int, write: Callable[[Path], None]) -> None:

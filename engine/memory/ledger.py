@@ -4,7 +4,7 @@ Asking is arithmetic, and touches no device. Memory is really taken later, by `b
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol, Self
@@ -18,6 +18,9 @@ from engine.units import format_bytes, round_up
 class Item(StrEnum):
     TARGET = "target"
     DRAFT = "draft"
+    DRAFTER = "drafter"
+    SCORING = "scoring"  # The drafter's state and scratch.
+    CACHE = "cache"  # In a ledger, only what has moved to the host. The rest is still KV or RECURRENT.
     KV = "kv"
     RECURRENT = "recurrent"
     SCRATCH = "scratch"
@@ -124,9 +127,9 @@ class Ledger:
             raise AssertionError(f"{item} was not admitted: it needs {granted}")
         return granted
 
-    def back(self, allocate: Callable[[Lease], Buffer]) -> None:
+    def back(self, allocate: Callable[[Lease], Buffer], only: Container[Lease] | None = None) -> None:
         """Put real memory behind each new lease. After a MemoryError the rest stay granted, and unbacked."""
-        for lease in list(self._unbacked):
+        for lease in [each for each in self._unbacked if only is None or each in only]:
             lease._buffer = allocate(lease)
             del self._unbacked[lease]
 

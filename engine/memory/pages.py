@@ -33,12 +33,18 @@ class Page:
     def address(self) -> int:
         return self.slab.lease.buffer.address + self.offset
 
+    def exchange(self, other: "Page") -> None:
+        """Whoever holds the one now has the other's contents."""
+        self.slab, self.offset, other.slab, other.offset = other.slab, other.offset, self.slab, self.offset
+        for page in (self, other):
+            page.slab.pages[page.offset] = page
+
 
 class PagePool:
     """Pages of no bytes, on a device where no layer has attention, cost nothing and are never taken."""
 
-    def __init__(self, ledger: Ledger, page_bytes: int) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, page_bytes: int, item: Item = Item.KV) -> None:
+        self._ledger, self._item = ledger, item
         self.page_bytes = page_bytes
         self.pages_per_slab = next(
             pages
@@ -60,7 +66,7 @@ class PagePool:
     def take(self, pages: int) -> list[Page]:
         """The caller has had these admitted."""
         new_slabs = ceil_div(self.live_pages + pages, self.pages_per_slab) - len(self._slabs)
-        for lease in self._ledger.take(Item.KV, [self.slab_bytes] * new_slabs):
+        for lease in self._ledger.take(self._item, [self.slab_bytes] * new_slabs):
             self._slabs.append(Slab(lease, [index * self.page_bytes for index in range(self.pages_per_slab)]))
         self.live_pages += pages
         taken = [Page(slab, offset) for slab, offset in self._claim_places(pages)]
@@ -70,6 +76,8 @@ class PagePool:
 
     def release(self, pages: list[Page]) -> None:
         """Take these pages back, and compact. No step may be in flight, since other pages may move."""
+        if not pages:
+            return
         for page in pages:
             del page.slab.pages[page.offset]
             page.slab.free_offsets.append(page.offset)

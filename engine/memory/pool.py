@@ -20,15 +20,17 @@ class Holding:
 
 
 class MemoryPool:
+    weights_item, kv_item, recurrent_item, scratch_item = Item.TARGET, Item.KV, Item.RECURRENT, Item.SCRATCH
+
     def __init__(self, ledger: Ledger, division: Division, footprint: Footprint, site: int = MAIN) -> None:
         self.ledger = ledger
         self.portion = portion = division.portions[site]
-        self.pages = PagePool(ledger, portion.page_bytes)
+        self.pages = PagePool(ledger, portion.page_bytes, self.kv_item)
         self.weights: dict[int, Lease] = {}  # One for each of its groups, so that layers can come and go singly.
         self.scratch: Lease | None = None
         self.standing: dict[Item, Lease] = {}
-        self._division, self._footprint, self._site = division, footprint, site
-        self._standing_sizes = {
+        self._division, self.footprint, self._site = division, footprint, site
+        self.standing_sizes = {
             item: ledger.charge(nbytes) for item, nbytes in footprint.standing(portion.op_count).items()
         }
         self._scratch_sizes: dict[Shape, int] = {}
@@ -37,7 +39,7 @@ class MemoryPool:
         groups = portion.weight_groups.values()
         self.weight_bytes = sum(ledger.charge(group.nbytes) for group in groups if not group.role.is_draft)
         self.tensor_bytes = sum(group.tensor_bytes for group in groups if not group.role.is_draft)
-        self._context_bytes, self._draft_bytes = (
+        self._context_bytes, self.draft_bytes = (
             sum(ledger.charge(group.nbytes) for group in groups if group.role is role)
             for role in (Role.DRAFT_CONTEXT, Role.DRAFT)
         )
@@ -48,7 +50,7 @@ class MemoryPool:
         if shape not in self._scratch_sizes:
             segments = (*self._division.segments(shape), *self._division.segments(shape, sequel=True))
             programs = (each.program for each in segments if each.site == self._site)
-            sizes = (program.scratch_bytes + self._footprint.workspace_bytes(program) for program in programs)
+            sizes = (program.scratch_bytes + self.footprint.workspace_bytes(program) for program in programs)
             self._scratch_sizes[shape] = self.ledger.charge(max(sizes, default=1))
         return self._scratch_sizes[shape]
 
@@ -63,20 +65,22 @@ class MemoryPool:
     def dearest(self, shapes: Iterable[Shape]) -> Shape:
         return max(sorted(shapes), key=self.scratch_bytes)
 
-    def cost(self, sequences: int, pages: int, shape: Shape, with_draft: bool = False) -> dict[Item, int]:
+    def cost(self, sequences: int, pages: int, shape: Shape | None, with_draft: bool = False) -> dict[Item, int]:
         """All that is held while a step of this shape runs, with this many sequences and pages live."""
-        has_draft = self._context_bytes or self._draft_bytes
+        has_draft = self._context_bytes or self.draft_bytes
         return {
             Item.TARGET: self.weight_bytes,
-            **({Item.DRAFT: self._context_bytes + self._draft_bytes * with_draft} if has_draft else {}),
+            **({Item.DRAFT: self._context_bytes + self.draft_bytes * with_draft} if has_draft else {}),
             Item.KV: self.pages.bytes_for(pages),
             **({Item.RECURRENT: sequences * self.recurrent_bytes} if self.recurrent_bytes else {}),
-            Item.SCRATCH: self.scratch_bytes(shape),
-            **self._standing_sizes,
+            Item.SCRATCH: self.scratch_bytes(shape) if shape else 0,
+            **self.standing_sizes,
         }
 
     def shortfall(self, sequences: int, pages: int, shape: Shape, with_draft: bool = False) -> Shortfall | None:
-        return self.ledger.shortfall(self.cost(sequences, pages, shape, with_draft))
+        """Whatever is held now, since all else can be parked or evicted."""
+        items, budget_bytes = self.cost(sequences, pages, shape, with_draft), self.ledger.budget_bytes
+        return Shortfall(self.ledger.device, items, budget_bytes) if sum(items.values()) > budget_bytes else None
 
     def room_for_pages_bytes(self, shapes: Iterable[Shape], with_draft: bool = False) -> int:
         """What the budget leaves a lone sequence that must be able to take any of these steps."""
@@ -84,14 +88,17 @@ class MemoryPool:
 
     def itemised(self, items: Mapping[Item, int], rollback_bytes: int = 0) -> dict[str, int]:
         """For people. They know a model by the size of its tensors, so padding is set apart; and so is the tape."""
-        rounding_bytes = max(items.get(Item.TARGET, 0) - self.tensor_bytes, 0)
+        held = (self.portion.weight_groups[index] for index in self.weights)
+        is_whole = items.get(Item.TARGET, 0) == self.weight_bytes
+        tensor_bytes = self.tensor_bytes if is_whole else sum(g.tensor_bytes for g in held if not g.role.is_draft)
+        rounding_bytes = items.get(Item.TARGET, 0) - tensor_bytes
         apart = {Item.TARGET: rounding_bytes, Item.SCRATCH: rollback_bytes}
         named = {item.value: items.get(item, 0) - apart.get(item, 0) for item in Item}
         named |= {"rollback": rollback_bytes, "rounding": rounding_bytes}
         return {name: nbytes for name, nbytes in named.items() if nbytes}
 
     def lease_standing(self) -> None:
-        for item, nbytes in self._standing_sizes.items():
+        for item, nbytes in self.standing_sizes.items():
             if item not in self.standing:
                 [self.standing[item]] = self.ledger.take(item, [nbytes])
 
@@ -100,12 +107,28 @@ class MemoryPool:
             self.ledger.release(self.standing.popitem()[1])
 
     def lease_weights(self) -> None:
-        """All that every step needs."""
-        self._lease_groups(Item.TARGET, lambda role: not role.is_draft)
+        """Those that every step needs, and that are not held already."""
+        self._lease_groups(self.weights_item, lambda role: not role.is_draft)
         self._lease_groups(Item.DRAFT, lambda role: role is Role.DRAFT_CONTEXT)
 
     def release_weights(self) -> None:
         self._release_groups(lambda role: True)
+
+    def park_layers(self, nbytes: int) -> int:
+        """Free this much, or all, from the last layer back. Returns how many groups that took."""
+        groups = self.portion.weight_groups
+        order = sorted(self.weights, key=lambda index: (groups[index].layer is None, -index))
+        parked = 0
+        while nbytes > 0 and parked < len(order):
+            nbytes -= self.weights[order[parked]].nbytes
+            parked += 1
+        self._release_indices(order[:parked])
+        return parked
+
+    def release_unloaded(self) -> int:
+        """Returns how many groups."""
+        self._release_indices(indices := list(self.unloaded))
+        return len(indices)
 
     def unpark_draft(self) -> None:
         self._lease_groups(Item.DRAFT, lambda role: role is Role.DRAFT)
@@ -116,7 +139,7 @@ class MemoryPool:
     def grow(self, holding: Holding, pages: int) -> None:
         """Give a sequence its recurrent state and this many pages in all, as far as the layers here keep either."""
         if self.recurrent_bytes and holding.recurrent is None:
-            [holding.recurrent] = self.ledger.take(Item.RECURRENT, [self.recurrent_bytes])
+            [holding.recurrent] = self.ledger.take(self.recurrent_item, [self.recurrent_bytes])
         if self.pages.page_bytes and pages > len(holding.pages):
             holding.pages += self.pages.take(pages - len(holding.pages))
 
@@ -130,11 +153,15 @@ class MemoryPool:
 
     def lease_scratch(self, *shapes: Shape) -> None:
         """Hold exactly the scratch that these need. A run of like steps keeps one lease, and so allocates once."""
-        nbytes = max(map(self.scratch_bytes, shapes))
-        if self.scratch is None or self.scratch.nbytes != nbytes:
-            self.release_scratch()
-            [self.scratch] = self.ledger.take(Item.SCRATCH, [nbytes])
+        self.shed_scratch(*shapes)
+        if self.scratch is None:
+            [self.scratch] = self.ledger.take(self.scratch_item, [max(map(self.scratch_bytes, shapes))])
         self.rollback_bytes = max(map(self.tape_bytes, shapes))
+
+    def shed_scratch(self, *shapes: Shape) -> None:
+        """Release it, unless it is just what these need."""
+        if self.scratch and self.scratch.nbytes != max(map(self.scratch_bytes, shapes), default=0):
+            self.release_scratch()
 
     def release_scratch(self) -> None:
         if self.scratch is not None:
@@ -143,12 +170,15 @@ class MemoryPool:
 
     def _lease_groups(self, item: Item, chosen: Callable[[Role], bool]) -> None:
         groups = {index: group for index, group in self.portion.weight_groups.items() if chosen(group.role)}
-        if groups:
+        if groups := {index: group for index, group in groups.items() if index not in self.weights}:
             leases = self.ledger.take(item, [group.nbytes for group in groups.values()])
             self.weights.update(zip(groups, leases, strict=True))
             self.unloaded += groups
 
     def _release_groups(self, chosen: Callable[[Role], bool]) -> None:
-        for index in [index for index in self.weights if chosen(self.portion.weight_groups[index].role)]:
+        self._release_indices([index for index in self.weights if chosen(self.portion.weight_groups[index].role)])
+
+    def _release_indices(self, indices: Iterable[int]) -> None:
+        for index in indices:
             self.ledger.release(self.weights.pop(index))
         self.unloaded = [index for index in self.unloaded if index in self.weights]

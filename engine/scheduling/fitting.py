@@ -3,8 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from engine.memory.pool import MemoryPool
+from engine.memory.scoring import ScoringPool
+from engine.models.division import MAIN
 from engine.models.drafts import Draft
 from engine.models.drafts.base import MOST_DRAFTING_STREAMS
+from engine.prefixes.cache import PrefixCache
+from engine.prefixes.store import Demand
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Purpose, Shape
 from engine.scheduling.job import Job, Step
@@ -17,17 +21,39 @@ BRISK_CHUNK_TOKENS = 128  # A draft is parked before it slows prefill to less th
 
 class Fitting:
     def __init__(
-        self, pools: Sequence[MemoryPool], settings: EngineSettings, least_chunk_tokens: int, draft: Draft | None
+        self,
+        pools: Sequence[MemoryPool],
+        scoring: ScoringPool | None,
+        cache: PrefixCache,
+        settings: EngineSettings,
+        least_chunk_tokens: int,
+        draft: Draft | None,
     ) -> None:
-        self._pools, self._settings, self._least_chunk, self._draft = pools, settings, least_chunk_tokens, draft
+        self._pools, self._cache, self._settings = pools, cache, settings
+        self._least_chunk, self._draft = least_chunk_tokens, draft
+        self._scoring_bytes = scoring.weight_bytes + scoring.working_bytes if scoring else 0
 
     def has_room_for(self, jobs: Sequence[Job]) -> bool:
         """At full speed, though with no draft.
 
         With a page to spare for each, or a newcomer might be preempted before it had made any headway.
         """
-        pages = sum(job.pages_needed(further_tokens=PAGE_TOKENS) for job in jobs)
-        return self._fits(share(jobs, self.wanted_chunk(jobs)), len(jobs), pages)
+        step = share(jobs, self.wanted_chunk(jobs))._replace(scoring=_first_to_compress(jobs))
+        pages = sum(job.pages_needed(further_tokens=PAGE_TOKENS) for job in jobs) - self._cache.shared_pages
+        return self._fits(self.demand(step, jobs)._replace(pages=pages))
+
+    def demand(self, step: Step, jobs: Sequence[Job]) -> Demand:
+        """Of these jobs, none of which is compressing, with the target resident."""
+        shapes, rooms = step.shapes, []
+        for pool in self._pools:
+            cost = pool.cost(len(jobs), 0, pool.dearest(shapes) if shapes else None, step.holds_draft)
+            rooms.append(pool.ledger.budget_bytes - sum(cost.values()))
+        rooms[MAIN] -= self._scoring_bytes if step.scoring else 0
+        return Demand(rooms, sum(map(step.pages, jobs)) - self._cache.shared_pages)
+
+    def at_rest(self, jobs: Sequence[Job], *, holds_draft: bool) -> Step:
+        """No step at all: what these jobs hold between two."""
+        return Step({}, holds_draft=holds_draft and self._fits(self.demand(Step({}, holds_draft=True), jobs)))
 
     def wanted_chunk(self, jobs: Sequence[Job]) -> int:
         return wanted_chunk(jobs, self._settings.ubatch_size)
@@ -39,10 +65,19 @@ class Fitting:
         return max(job.draft.requested_width * job.may_draft for job in jobs)
 
     def largest(self, jobs: Sequence[Job], *, holds_draft: bool, starved: bool) -> tuple[Step, int] | None:
-        """The step and its chunk. If another program has starved the last step, only the least will do."""
-        choices = [(share(jobs, self._least_chunk), self._least_chunk)] if starved else self._choices(jobs, holds_draft)
-        fitting = (each for each in choices if self._fits(each[0], len(jobs), sum(map(each[0].pages, jobs))))
-        return next(fitting, None)
+        """The step and its chunk. If another program has starved the last step, only the least will do.
+
+        A job that is compressing holds nothing, so unless it is the oldest it can wait for room beside the others.
+        """
+        scoring, readers = _first_to_compress(jobs), [job for job in jobs if not job.compressing]
+        if not readers:
+            return Step({}, holds_draft=holds_draft, scoring=scoring), self.wanted_chunk(readers)
+        for each in [scoring] if scoring in (None, jobs[0]) else [None] if starved else [scoring, None]:
+            least = self._least_chunk
+            for step, chunk in [(share(readers, least), least)] if starved else self._choices(readers, holds_draft):
+                if self._fits(self.demand(step := step._replace(scoring=each), readers)):
+                    return step, chunk
+        return None
 
     def draft_depth_tokens(self) -> int:
         """The most that a lone sequence can hold while its draft model still fits beside it."""
@@ -73,9 +108,13 @@ class Fitting:
         for chunk in _halvings(wanted, self._least_chunk):
             yield share(jobs, chunk), chunk
 
-    def _fits(self, step: Step, sequences: int, pages: int) -> bool:
-        shapes = step.shapes
-        return not any(pool.shortfall(sequences, pages, pool.dearest(shapes), step.holds_draft) for pool in self._pools)
+    def _fits(self, demand: Demand) -> bool:
+        rooms = zip(self._pools, demand.room_bytes, strict=True)
+        return all(pool.pages.bytes_for(demand.pages) <= room_bytes for pool, room_bytes in rooms)
+
+
+def _first_to_compress(jobs: Sequence[Job]) -> Job | None:
+    return next((job for job in jobs if job.compressing), None)
 
 
 def _halvings(most: int, least: int) -> Iterator[int]:

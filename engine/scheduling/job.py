@@ -1,13 +1,14 @@
 """One answer in the making, and a step's share of it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from engine.constraint import Constraint
 from engine.errors import Unserved
 from engine.memory.pool import Holding
+from engine.prefixes.tree import Block
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Purpose, Shape
 from engine.request import CompressionUse, DraftUse, Logprob, Sampling
@@ -37,6 +38,21 @@ class Owner(Protocol):
         """Called exactly once for each job, after its leases have returned."""
 
 
+class Compression:
+    """A prompt that is being cut down, a window at each step. All the answers to it share one."""
+
+    def __init__(self, most_tokens: int) -> None:
+        self.most_tokens = most_tokens  # That it can come to.
+        self.share_done = 0.0
+        self.prompt: Sequence[int] | None = None  # It ends with this and its `use`, or with an error.
+        self.use: CompressionUse | None = None
+        self.error: Unserved | None = None
+
+    def advance(self) -> None:
+        """Score a window, in a step that holds the drafter. It blocks."""
+        raise NotImplementedError
+
+
 class Exit(NamedTuple):
     """Why a job is giving up its memory."""
 
@@ -56,20 +72,30 @@ class Job:
     top_logprobs: int | None = None
     draft_budget: int | None = None
     uses_cache: bool = True
+    message_ends: Collection[int] = ()  # The tokens that close a message.
     constraint: Constraint | None = None
+    compressing: Compression | None = None  # Until it is done. Meanwhile `prompt_tokens` is only a bound.
 
     prompt_tokens: int = field(init=False)
+    asked_tokens: int | None = field(init=False)
     output: list[int] = field(default_factory=list)
     output_counts: Counter[int] = field(default_factory=Counter)
     holdings: list[Holding] = field(default_factory=list)  # One for each device, while it is admitted.
     stored: int = 0  # How many tokens, of the prompt and then the output, the holdings have taken in.
+    drafted_tokens: int = 0  # The same, for a draft that reads for itself.
+    surplus: list[int] = field(default_factory=list)  # Accepted after the answer's end, and so stored but not sent.
+    is_intact: bool = True  # Whether its recurrent state is known to be at `stored`.
+    may_resume: bool = False  # It has yet to look in the cache.
+    blocks: list[Block] = field(default_factory=list)  # Its first pages, which are in the cache.
+    stops: list[int] = field(default_factory=list)  # Positions ahead at which its state is to be saved.
     cached_tokens: int = 0  # Of the prompt, at its first admission.
+    cache_ended_by: str = "off"
     compression: CompressionUse | None = None
     exit: Exit | None = None
     draft: DraftUse = field(default_factory=lambda: DraftUse(0, 0))
 
     def __post_init__(self) -> None:
-        self.prompt_tokens = len(self.prompt)
+        self.prompt_tokens, self.asked_tokens = len(self.prompt), self.max_tokens
 
     @property
     def length(self) -> int:
@@ -78,6 +104,15 @@ class Job:
     @property
     def unread(self) -> int:
         return self.length - self.stored
+
+    @property
+    def readable(self) -> int:
+        """The most that one step may read."""
+        return next((stop for stop in self.stops if stop > self.stored), self.length) - self.stored
+
+    @property
+    def is_at_stop(self) -> bool:
+        return bool(self.stops) and self.stops[0] == self.stored
 
     def tokens(self, start: int, stop: int) -> list[int]:
         """A span of the prompt and the output, taken as one sequence."""
@@ -113,6 +148,7 @@ class Step(NamedTuple):
     holds_draft: bool = False  # Whether a draft model is resident.
     draft_shapes: Sequence[Shape] = ()  # The largest programs of that model, if it is to run.
     reach_tokens: int = 0  # How far past its last known token a job that drafts may store.
+    scoring: Job | None = None  # The job whose next window the prompt drafter scores.
 
     @property
     def sampled(self) -> list[Job]:
@@ -121,6 +157,8 @@ class Step(NamedTuple):
 
     @property
     def shapes(self) -> list[Shape]:
+        if not self.rows:
+            return []
         rows, outputs = sum(self.rows.values()), len(self.sampled)
         verifying = [Shape.holding(rows + self.width, outputs + self.width, Purpose.VERIFY)] if self.width else []
         return [Shape.holding(rows, outputs), *verifying, *self.draft_shapes]

@@ -1,19 +1,26 @@
 """The queue, and the admission of every step.
 
 A turn of the loop is `plan`, `held` once the plan's leases have memory behind them, and then `land`; or `starve` or
-`fault` if the turn went wrong. Jobs may be submitted and dismissed at any time, but no lease returns during a turn.
+`fault` if the turn went wrong. It is a step, or a transfer of cached state that must come before one. Jobs may be
+submitted and dismissed at any time, but no lease returns during a turn.
 """
 
 import math
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 from engine.errors import Trouble, Unserved
 from engine.memory.pool import Holding, MemoryPool
+from engine.memory.transfer import Transfer
+from engine.prefixes.cache import PrefixCache
+from engine.prefixes.store import Demand
+from engine.programs.operands import PAGE_TOKENS
 from engine.request import DraftUse
 from engine.scheduling.arrival import Arrival
 from engine.scheduling.fitting import Fitting
 from engine.scheduling.job import Exit, Job, Pick, Step
+from engine.scheduling.parking import Parking
 from engine.scheduling.trace import Trace
 from engine.settings import EngineSettings
 from statemachine import Event, State
@@ -24,19 +31,20 @@ MEMORY_RETRY_AFTER_S = 10
 
 class Scheduler:
     def __init__(
-        self, pools: Sequence[MemoryPool], arrival: Arrival, fitting: Fitting, settings: EngineSettings, trace: Trace
+        self,
+        pools: Sequence[MemoryPool],
+        arrival: Arrival,
+        fitting: Fitting,
+        parking: Parking,
+        cache: PrefixCache,
+        settings: EngineSettings,
+        trace: Trace,
     ) -> None:
-        self._pools, self._arrival, self._fitting, self._settings, self._trace = (
-            pools,
-            arrival,
-            fitting,
-            settings,
-            trace,
-        )
-        self.holds_draft = False
+        self._pools, self._arrival, self._fitting, self._parking = pools, arrival, fitting, parking
+        self._cache, self._settings, self._trace = cache, settings, trace
         self.running: list[Job] = []  # Oldest first, counting from a job's first admission.
         self.waiting: deque[Job] = deque()  # The preempted, oldest first; then the rest, as they arrived.
-        self._step: Step | None = None  # The turn in progress.
+        self._turn: Step | Transfer | None = None
         self._holding = False  # The head of the queue is waiting for memory.
         self._starved = False  # Another program has memory that the ledger counts on.
         self._closed = False
@@ -47,7 +55,8 @@ class Scheduler:
         """Queue all the jobs of one request, or refuse them all."""
         try:
             for job in jobs:
-                job.max_tokens = self._arrival.grant(job.prompt_tokens, job.max_tokens)
+                job.uses_cache &= not self._settings.no_prefix_cache
+                self._grant(job)
                 width = self._settings.budget * self._settings.speculates
                 requested = width if job.draft_budget is None else job.draft_budget
                 job.draft = DraftUse(requested, requested * self._settings.speculates)
@@ -69,7 +78,7 @@ class Scheduler:
         else:
             job.exit = why
             self._trace.move(job, why.event, why.cause)
-            if self._step is None:
+            if self._turn is None:
                 self._repark()
 
     def time_out(self, jobs: Sequence[Job]) -> None:
@@ -86,54 +95,47 @@ class Scheduler:
             if cut_short or not job.owner.promised:
                 self._turn_away(job, _shutting_down())
 
-    def plan(self) -> Step | None:
-        """Choose the next step and lease all that it needs, or return None if there is nothing to do."""
+    def plan(self) -> Step | Transfer | None:
+        """Choose the next turn and lease all that it needs, or return None if there is nothing to do."""
         self._admit()
-        if not self.running:
-            return None
-        while not (found := self._fitting.largest(self.running, holds_draft=self.holds_draft, starved=self._starved)):
-            assert len(self.running) > 1, "a request that was granted on arrival does not fit alone"
-            self._preempt(self.running[-1], "memory_short")
-        step, chunk_tokens = found
-        self._note_clamps(step, chunk_tokens)
-        # What may be shrinking comes first, to make room for what is growing.
-        if not step.holds_draft:
-            self._park_draft(self.running[0], "memory_short")
-        for site, pool in enumerate(self._pools):
-            pool.lease_scratch(*step.shapes)
-            for job in self.running:
-                pool.grow(job.holdings[site], step.pages(job))
-        if step.holds_draft and not self.holds_draft:
-            self.unpark_draft()
-            self._trace.note("unpark", self.running[0], model="draft")
-        self._step = step
-        return step
+        while self.running and not self._turn:
+            self._turn = self._try_to_plan()
+        return self._turn
 
-    def unpark_draft(self) -> None:
-        """The caller knows that it fits."""
-        self.holds_draft = True
-        for pool in self._pools:
-            pool.unpark_draft()
+    def plan_sleep(self, cause: str) -> Transfer | None:
+        """With nothing to do, park everything. That is done once the transfer, if there is one, has landed."""
+        self._parking.park_all(cause)
+        self._turn = transfer = self._cache.store.make_room(None, cause)
+        return transfer
 
     def held(self) -> None:
         """The memory is really there, so newcomers can be promised an answer."""
-        for job in self.running:
-            if job.machine.state is State.PARKED:
+        for job in self.running if isinstance(self._turn, Step) else ():
+            assert isinstance(self._turn, Step)
+            if job.compressing and job.machine.state is State.PARKED and self._turn.scoring:
+                self._trace.move(job, Event.DRAFTER_READY)
+                job.owner.started()
+            elif not job.compressing and job.machine.state in (State.PARKED, State.COMPRESSING):
                 self._trace.move(job, Event.TARGET_READY)
                 job.owner.started()
 
-    def land(self, picks: Sequence[Sequence[Pick]]) -> None:
-        """The step has run. Each sampled job has one pick, after those that were drafted and accepted."""
-        assert self._step is not None
-        sampled = self._step.sampled
-        for job, rows in self._step.rows.items():
-            job.stored += rows
-        for job, line in zip(sampled, picks, strict=True):
-            for index, pick in enumerate(line):
-                if job.exit is None:
-                    job.stored += index > 0
-                    job.draft.accepted += index < len(line) - 1
-                    self._append(job, pick)
+    def land(self, picks: Sequence[Sequence[Pick]] = ()) -> None:
+        """The turn has run. Each sampled job has one pick, after those that were drafted and accepted."""
+        assert self._turn is not None
+        if isinstance(self._turn, Transfer):
+            self._turn.land()
+        else:
+            sampled = self._turn.sampled
+            for job, rows in self._turn.rows.items():
+                job.stored += rows
+            for job, line in zip(sampled, picks, strict=True):
+                job.stored += len(line) - 1
+                for index, pick in enumerate(line):
+                    if job.exit is None:
+                        job.draft.accepted += index < len(line) - 1
+                        self._append(job, pick)
+                    else:
+                        job.surplus.append(pick.token)
         self._end_turn()
 
     def starve(self, detail: str, *, spoiled: bool = False) -> None:
@@ -141,6 +143,11 @@ class Scheduler:
 
         If it came too late for the step to be run again, all must read their text anew.
         """
+        if isinstance(self._turn, Transfer):
+            self._turn.undo()
+            if not self._turn.is_needed:
+                self._end_turn()
+                return
         youngest = self.running[-1]
         others = [job for job in self.running if job.owner is not youngest.owner]
         if not self._starved or youngest.exit is not None:
@@ -153,34 +160,79 @@ class Scheduler:
             for job in [*self.running, *self.waiting]:
                 if job.owner is youngest.owner:
                     self._turn_away(job, error)
-        for job in self.running:
-            if spoiled and job.exit is None:
+        for job in self.running if spoiled else ():
+            job.is_intact = False
+            if job.exit is None:
                 self._preempt(job, Trouble.MEMORY_TAKEN)
         self._end_turn()
 
     def fault(self, *, fatal: bool = False) -> None:
         """The device failed, so whatever the step was writing cannot be trusted. If `fatal`, nor can anything else."""
-        assert self._step is not None
         error = Unserved(Trouble.FAULT, "the device failed during this request; the server's log has the cause")
-        for job in [*self.running, *self.waiting] if fatal else self._step.rows:
+        if isinstance(turn := self._turn, Step):
+            harmed = [*turn.rows, *filter(None, [turn.scoring])]
+        else:
+            assert turn is not None
+            turn.undo()
+            harmed = [job for job in self.running if job.may_resume]
+        for job in [*self.running, *self.waiting] if fatal else harmed:
+            job.is_intact = False
             if job.owner.promised or not fatal:
                 self.dismiss(job, Exit(Event.FAILED, error.trouble, error))
         if fatal:
             self.close(cut_short=True)  # Those that have not begun are told to try again.
         self._end_turn()
 
-    # The moves when memory is short, in order: hold newcomers, take a smaller step, preempt the youngest.
+    # The moves when memory is short, in order: park, evict, hold newcomers, take a smaller step, preempt the youngest.
+
+    def _try_to_plan(self) -> Step | Transfer | None:
+        """None means that something has changed, and that it is worth trying again."""
+        found = self._fitting.largest(self.running, holds_draft=self._parking.holds_draft, starved=self._starved)
+        if found is None:
+            assert len(self.running) > 1, "a request that was granted on arrival does not fit alone"
+            self._preempt(self.running[-1], "memory_short")
+            return None
+        step, chunk_tokens = found
+        if self._starved and (eviction := self._cache.store.make_room(None, Trouble.MEMORY_TAKEN)):
+            return eviction
+        readers = [job for job in self.running if not job.compressing]
+        for job in readers:
+            if job.may_resume:
+                at_rest = self._fitting.at_rest(readers, holds_draft=self._parking.holds_draft)
+                return self._cache.resume(job, readers, partial(self._make_way, at_rest, readers))
+            if job.is_at_stop and self._starved:
+                del job.stops[0]
+            elif job.is_at_stop:
+                return self._cache.save(job, partial(self._make_way, step, readers))
+        if eviction := self._cache.store.make_room(self._make_way(step, readers), "memory_short"):
+            return eviction
+
+        if readers:
+            self._note_clamps(step, chunk_tokens, readers)
+            for site, pool in enumerate(self._pools):
+                pool.lease_scratch(*step.shapes)
+                for job in readers:
+                    pool.grow(job.holdings[site], step.pages(job))
+        self._parking.unpark_for(step, self.running[0])
+        return step
+
+    def _make_way(self, step: Step, readers: Sequence[Job]) -> Demand:
+        if not readers:
+            return self._parking.make_way_for_scoring(self.running[0], starved=self._starved)
+        return self._parking.make_way(step, self._fitting.demand(step, readers), self.running[0], starved=self._starved)
 
     def _admit(self) -> None:
         self._holding = False
         while self.waiting and len(self.running) < self._settings.max_running:
-            job = self._next_in_line()
+            self._grant_if_compressed(job := self._next_in_line())
+            if any(_is_reading_for(other, job) for other in self.running):
+                return
             if self.running and (self._starved or not self._fitting.has_room_for([*self.running, job])):
                 self._holding = True
                 return
             self.waiting.remove(job)
             self.running.append(job)
-            job.holdings = [Holding() for _ in self._pools]
+            job.holdings, job.may_resume = [Holding() for _ in self._pools], job.uses_cache
             self._trace.note("admit", job, prompt_tokens=job.prompt_tokens, max_tokens_granted=job.max_tokens)
             self._trace.move(job, Event.ADMITTED)
 
@@ -192,25 +244,30 @@ class Scheduler:
         busy = {job.owner for job in self.running}
         return next((job for job in self.waiting if job.owner not in busy), head)
 
-    def _note_clamps(self, step: Step, chunk_tokens: int) -> None:
-        wanted_width = self._fitting.wanted_width(self.running)
+    def _grant(self, job: Job) -> None:
+        if compression := job.compressing:
+            job.prompt = compression.prompt or ()
+            job.prompt_tokens = len(job.prompt) or compression.most_tokens
+            if compression.prompt:
+                job.compression, job.compressing = compression.use, None
+        job.max_tokens = self._arrival.grant(job.prompt_tokens, job.asked_tokens)
+
+    def _grant_if_compressed(self, job: Job) -> None:
+        if job.compressing and job.compressing.prompt:
+            self._grant(job)
+
+    def _note_clamps(self, step: Step, chunk_tokens: int, readers: Sequence[Job]) -> None:
+        wanted_width = self._fitting.wanted_width(readers)
         sizes = {
-            "chunk_tokens": (self._fitting.wanted_chunk(self.running), chunk_tokens),
+            "chunk_tokens": (self._fitting.wanted_chunk(readers), chunk_tokens),
             "draft_width": (wanted_width, step.width),
         }
         clamps = {what: granted for what, (requested, granted) in sizes.items() if granted < requested}
         for what, granted in sorted(clamps.items() - self._clamps.items()):
-            self._trace.note("clamp", self.running[0], what=what, requested=sizes[what][0], granted=granted)
+            self._trace.note("clamp", readers[0], what=what, requested=sizes[what][0], granted=granted)
         self._clamps = clamps
-        for job in (job for job in self.running if wanted_width and job.may_draft):
+        for job in (job for job in readers if wanted_width and job.may_draft):
             job.draft.granted_width = min(job.draft.granted_width, step.width)
-
-    def _park_draft(self, job: Job, cause: str) -> None:
-        if self.holds_draft:
-            self.holds_draft = False
-            for pool in self._pools:
-                pool.park_draft()
-            self._trace.note("park", job, model="draft", cause=cause)
 
     def _preempt(self, job: Job, cause: str) -> None:
         self._trace.note("preempt", job, cause=cause, stored_tokens=job.stored)
@@ -230,7 +287,11 @@ class Scheduler:
         self.dismiss(job, Exit(Event.FAILED if job.owner.promised else Event.REFUSED, error.trouble, error))
 
     def _end_turn(self) -> None:
-        self._step = None
+        for job in self.running:
+            self._grant_if_compressed(job)
+            if job.compressing and (error := job.compressing.error):
+                self._turn_away(job, error)
+        self._turn = None
         self._repark()
 
     def _repark(self) -> None:
@@ -238,17 +299,16 @@ class Scheduler:
         if not leaving:
             return
         self.running = [job for job in self.running if job.exit is None]
-        for site, pool in enumerate(self._pools):
-            pool.release(job.holdings[site] for job, _ in leaving)
-            if not self.running:
-                pool.release_scratch()
+        for job, _ in leaving:
+            self._cache.leave(job)
         if not self.running:
             self._clamps = {}
+            self._parking.rest(leaving[-1][0], Trouble.MEMORY_TAKEN)
             if self._settings.draft_residency == "request-scoped":
-                self._park_draft(leaving[-1][0], "request_ended")
+                self._parking.park_draft(leaving[-1][0], "request_ended")
         for job, why in reversed(leaving):
-            job.holdings, job.stored = [], 0
-            if why.event is Event.PREEMPTED:  # It keeps its tokens, and reads them again when its turn comes.
+            job.holdings, job.stops, job.stored, job.drafted_tokens, job.is_intact = [], [], 0, 0, True
+            if why.event is Event.PREEMPTED:  # It keeps its tokens, and reads again any that the cache loses.
                 job.exit = None
                 self._trace.move(job, why.event, why.cause)
                 self.waiting.appendleft(job)
@@ -259,7 +319,8 @@ class Scheduler:
                 self._finish(job, why)
 
     def _finish(self, job: Job, why: Exit) -> None:
-        job.exit, job.prompt = why, ()  # A job and its owner form a cycle, which may be collected only much later.
+        # A job and its owner form a cycle, which may be collected only much later.
+        job.exit, job.prompt, job.compressing = why, (), None
         if why.event is Event.REFUSED and why.error is not None:
             self._trace.note("refuse", job, cause=why.cause, message=str(why.error), **why.error.details)
         self._trace.move(job, why.event, why.cause)
@@ -276,6 +337,13 @@ class Scheduler:
     def _busy(self, message: str) -> Unserved:
         next_free_s = self._typical_run_s / max(len(self.running), 1)
         return Unserved(Trouble.BUSY, message, retry_after_s=min(max(math.ceil(next_free_s), 1), MOST_RETRY_AFTER_S))
+
+
+def _is_reading_for(other: Job, job: Job) -> bool:
+    """Whether another answer to the same prompt is still reading it, so that this one need not."""
+    if other.owner is not job.owner or other.machine.state is State.DECODING:
+        return False
+    return job.compressing is not None or (job.uses_cache and other.prompt is job.prompt and job.length > PAGE_TOKENS)
 
 
 def _shutting_down() -> Unserved:

@@ -23,10 +23,10 @@ def share(jobs: Sequence[Job], chunk_tokens: int) -> Step:
     rows = {job: 1 for job in jobs if job.machine.state is State.DECODING}
     reading = [job for job in jobs if job not in rows]
     if reading:
-        rows[reading[0]] = min(reading[0].unread, ceil_div(chunk_tokens, 2))
+        rows[reading[0]] = min(reading[0].readable, ceil_div(chunk_tokens, 2))
         left = chunk_tokens - rows[reading[0]]
         for job in sorted(reading, key=lambda job: job.unread):
-            if more := min(job.unread - rows.get(job, 0), left):
+            if more := min(job.readable - rows.get(job, 0), left):
                 rows[job] = rows.get(job, 0) + more
                 left -= more
     return Step(rows)

@@ -21,8 +21,8 @@ class Trace:
     def move(self, job: Job, event: Event, cause: str | None = None) -> None:
         self._write("transition", **vars(job.machine.fire(event, self.clock_s(), cause)))
 
-    def note(self, event: str, job: Job, **fields: object) -> None:
-        self._write(event, request_id=job.machine.request_id, **fields)
+    def note(self, event: str, job: Job | None = None, **fields: object) -> None:
+        self._write(event, request_id=job and job.machine.request_id, **fields)
 
     def _write(self, event: str, **fields: object) -> None:
         self._log(event, **fields, leased_bytes=self._ledger.leased_bytes, free_bytes=self._ledger.free_bytes)

@@ -19,6 +19,7 @@ from engine.speculation.pace import Pace
 from engine.speculation.proposal import Guess, Proposer
 from engine.speculation.speculator import Speculator
 from engine.stepper import Stepper
+from engine.turns import Turns
 from statemachine import Machine
 
 GREEDY = Sampling(temperature=0)
@@ -80,6 +81,7 @@ class Rig:
         self.stepper = Stepper(
             self.runner, Speculator(proposer, pace or Eager(), lambda: self.now_s), lambda: self.now_s
         )
+        self.turns = Turns(self.runner, self.stepper, self.parts.host)
         self.picks, self.lines, self.moves = defaultdict(list), [], 0
         needs_sequel = self.stepper._needs_sequel
 
@@ -95,6 +97,7 @@ class Rig:
 
     def __exit__(self, *error):
         self.scheduler.close(cut_short=True)
+        self.parts.release_idle()
         for pool in self.pools:
             pool.release_weights()
             pool.release_standing()
@@ -108,9 +111,9 @@ class Rig:
 
     def turn(self):
         if step := self.scheduler.plan():
-            self.runner.back()
+            self.turns.back(step)
             self.scheduler.held()
-            lines = self.stepper.run(step)
+            lines = self.turns.run(step)
             self.lines += map(len, lines)
             self.scheduler.land(lines)
         return step

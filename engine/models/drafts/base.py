@@ -45,6 +45,7 @@ class Draft:
     listings: Mapping[bool, Listing]  # By whether any row needs guesses.
     guesses: Rows
     reach_tokens = 0  # How far past the last known token it stores keys and values, however few are verified.
+    ahead_tokens = 0  # How many later tokens go into what it stores at a position.
 
     def shapes(self, streams: int) -> list[Shape]:
         """The largest of the programs that draft for this many."""

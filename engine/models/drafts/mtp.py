@@ -21,6 +21,7 @@ CONTEXT = r"^rope|\.(embed_tokens|enorm|hnorm|eh_proj|attn_norm|attn_k|attn_v|at
 
 class MtpDraft(Draft):
     kind = "mtp"
+    ahead_tokens = 1
 
     def __init__(self, target_parts: Parts, target: Decoder) -> None:
         depth, (vocabulary, width) = len(target.layers), target.embedding.tensor.shape

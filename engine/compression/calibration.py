@@ -1,0 +1,55 @@
+"""Finds which of a drafter's heads retrieve, by asking it about planted facts."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.backends.device import Device
+from engine.compression.heads import HEADS, Drafting, every_head, remember
+from engine.compression.reading import Reading
+from engine.compression.samples import FACTS, FILLER
+from engine.compression.scorer import Scorer
+from engine.errors import ModelFileError
+from engine.files import ModelFile
+from engine.files.progress import announce
+from engine.memory.budget import Budget
+from engine.memory.ledger import Ledger
+from engine.memory.scoring import ScoringPool
+from engine.models.drafter import Drafter
+from engine.runner import Runner
+from engine.text import Tokenizer
+
+WINDOW_TOKENS = 256  # Every layer's queries and keys are held at once.
+
+
+def calibrate(file: ModelFile, tokenizer: Tokenizer, device: Device, budget: Budget) -> Drafting:
+    """Before any other model is loaded, so that it has the whole budget."""
+    announce(f"Finding the heads of {file.path.name} that retrieve; this is done once")
+    searched = Drafter(file, None, WINDOW_TOKENS)
+    pool = ScoringPool(Ledger(budget.device, budget.nbytes, device.footprint.granule_bytes), searched, device.footprint)
+    pool.require_room()
+    scorer = Scorer(pool, Runner(pool.division, [pool], [device]), tokenizer, every_head(searched))
+    try:
+        pool.lease_window()
+        scorer.runner.load()
+        log_ranks = _log_ranks(scorer, file)
+    finally:
+        pool.release_window()
+        pool.release_weights()
+        pool.release_standing()
+    heads = sorted(scorer.heads[index] for index in np.argsort(log_ranks, kind="stable")[:HEADS])
+    remember(file, heads)
+    return Drafting.cut_to(file, heads)
+
+
+def _log_ranks(scorer: Scorer, file: ModelFile) -> NDArray[np.float64]:
+    """For each head, the mean logarithm of the rank that it gives the right fact."""
+    triples = zip(FILLER[::2], (fact for fact, _ in FACTS), FILLER[1::2], strict=True)
+    sentences, total = [f" {each}" for triple in triples for each in triple], np.zeros(len(scorer.heads))
+    for fact, question in FACTS:
+        reading = Reading(scorer, sentences.__getitem__, len(sentences), question)
+        while reading.share_done < 1:
+            reading.advance()
+        if not np.isfinite(scores := reading.scores()).all():
+            raise ModelFileError(file.path, "its attention is not a number, so it cannot be a prompt drafter")
+        total += np.log((scores >= scores[:, [sentences.index(f" {fact}")]]).sum(axis=1))
+    return total / len(FACTS)

@@ -1,0 +1,65 @@
+"""Runs the drafter on one window, and says how much the question attends to each token. It blocks."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.compression.heads import Head
+from engine.errors import BadRequest
+from engine.memory.scoring import ScoringPool
+from engine.prefixes.tree import agreement
+from engine.runner import Feed, Runner
+from engine.text import ChatTemplate, Tokenizer
+
+QUESTION_SHARE = 1 / 4  # The most of a window that it may take.
+CUE = "\n\nQuestion:"
+
+
+class Scorer:
+    def __init__(self, pool: ScoringPool, runner: Runner, tokenizer: Tokenizer, heads: Collection[Head]) -> None:
+        self._pool, self.runner, self._tokenizer, self.heads = pool, runner, tokenizer, sorted(heads)
+        self._opener = _user_turn_opener(ChatTemplate(pool.drafter.file, tokenizer), tokenizer)
+        self._cue = self.encode(CUE)
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, parse_special=False)
+
+    def encode_question(self, question: str) -> list[int]:
+        """Of a long one, the beginning and the end."""
+        tokens, most = self.encode(f" {question}"), int(QUESTION_SHARE * self._pool.drafter.window_tokens)
+        return tokens if len(tokens) <= most else tokens[: most // 3] + tokens[most // 3 - most :]
+
+    def room_tokens(self, question: Sequence[int]) -> int:
+        return max(self._pool.drafter.window_tokens - len(self._opener) - len(self._cue) - len(question), 1)
+
+    def attention(self, window: Sequence[int], question: Sequence[int]) -> NDArray[np.float32]:
+        """[heads, window]: the mean over the question's tokens. The softmax covers the opener and question too."""
+        drafter, tokens = self._pool.drafter, [*self._opener, *window, *self._cue, *question]
+        self.runner.fill()
+        self.runner.run(drafter.shape, self.runner.batches([Feed([self._pool.window], 0, tokens)], ()))
+
+        asking = range(len(tokens) - len(question), len(tokens))
+        is_hidden = np.arange(len(tokens)) > np.array(asking)[:, None]
+        rows = []
+        for layer, tap in drafter.taps.items():
+            queries = self.runner.read(drafter.shape, tap.queries, asking).reshape(len(asking), tap.heads, -1)
+            keys = self.runner.read(drafter.shape, tap.keys, range(len(tokens))).reshape(len(tokens), tap.kv.heads, -1)
+            for index in (head.number for head in self.heads if head.layer == layer):
+                own_keys = keys[:, index * tap.kv.heads // tap.heads]
+                scores = np.where(is_hidden, -np.inf, tap.scale * np.einsum("qd,kd->qk", queries[:, index], own_keys))
+                odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+                rows.append((odds / odds.sum(axis=1, keepdims=True)).mean(axis=0))
+        return np.array(rows, np.float32)[:, len(self._opener) : len(self._opener) + len(window)]
+
+
+def _user_turn_opener(template: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
+    """Without any system message that the template supplies."""
+    try:
+        one, other = (tuple(template.encode([{"role": "user", "content": text}])) for text in ("a", "7"))
+    except BadRequest:
+        return tokenizer.encode("", add_special=True)
+    opener = list(one[: agreement(one, other)])
+    ends = [at for at, token in enumerate(opener) if token in tokenizer.end_tokens]
+    openings = [at for at in range(ends[-1] + 1 if ends else 0, len(opener)) if tokenizer.is_control(opener[at])]
+    return opener[openings[0] if openings else 0 :][-32:]

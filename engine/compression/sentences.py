@@ -1,0 +1,40 @@
+"""Where a text may be cut. The pieces are contiguous, so joining them gives it back."""
+
+import re
+from collections.abc import Iterator
+
+LEAST_CHARS = 16
+USUAL_CHARS = 240  # A longer run with no sentence end is cut at line ends,
+MOST_CHARS = 1200  # and only a line longer than this at a space, or failing that anywhere.
+
+_SENTENCE_END = re.compile(
+    r"""
+    (?<!\b[A-Z]) (?<!\b[DMS]r) (?<!\bMrs) (?<!\bMs) (?<!\bSt) [.!?…]
+        ["'”’)\]]{0,3} (?: [ \t\r]{0,8}\n+ | (?=\ +[^a-z\ ]) )
+    | [。！？] [」』”]? \n*
+    | \n (?:[ \t\r]{0,80}\n)+
+    """,
+    re.VERBOSE,
+)
+
+
+def sentence_ends(text: str, start: int, stop: int) -> Iterator[int]:
+    """Of the pieces of text[start:stop]. A piece ends with its line break, but a space goes with the next."""
+    for match in _SENTENCE_END.finditer(text, start, stop):
+        if match.end() - start >= LEAST_CHARS and match.end() < stop:
+            yield from _line_ends(text, start, match.end())
+            start = match.end()
+    yield from _line_ends(text, start, stop)
+
+
+def _line_ends(text: str, start: int, stop: int) -> Iterator[int]:
+    while stop - start > USUAL_CHARS:
+        least, limit = start + LEAST_CHARS, min(start + MOST_CHARS, stop)
+        end = text.rfind("\n", least, start + USUAL_CHARS) + 1 or text.find("\n", least, limit) + 1
+        if not end and limit < stop:
+            end = max(text.rfind(" ", least, limit), 0) or limit
+        if end in (0, stop):
+            break
+        yield (start := end)
+    if start < stop:
+        yield stop

@@ -1,0 +1,50 @@
+"""The prompt drafter's memory. It scores one window at a time, so no prompt changes what it needs."""
+
+from engine.errors import NoRoom
+from engine.memory.footprint import Footprint
+from engine.memory.ledger import Item, Ledger
+from engine.memory.pool import Holding, MemoryPool
+from engine.models.division import Division
+from engine.models.drafter import Drafter
+from engine.programs.operands import PAGE_TOKENS
+from engine.units import MIB, ceil_div, format_bytes
+
+
+class ScoringPool(MemoryPool):
+    weights_item = Item.DRAFTER
+    kv_item = recurrent_item = scratch_item = Item.SCORING
+
+    def __init__(self, ledger: Ledger, drafter: Drafter, footprint: Footprint) -> None:
+        self.drafter, self.division = drafter, Division(drafter)
+        super().__init__(ledger, self.division, footprint)
+        self.window = Holding()
+        self._window_pages = ceil_div(drafter.shape.rows, PAGE_TOKENS)
+        state_bytes = self.pages.bytes_for(self._window_pages) + self.recurrent_bytes
+        self.working_bytes = state_bytes + self.scratch_bytes(drafter.shape)
+
+    @property
+    def needs(self) -> dict[Item, int]:
+        """To score with nothing else on the device."""
+        return {Item.DRAFTER: self.weight_bytes, Item.SCORING: self.working_bytes, **self.standing_sizes}
+
+    def require_room(self) -> None:
+        if (nbytes := sum(self.needs.values())) > self.ledger.budget_bytes:
+            needs = f"it needs {format_bytes(nbytes)}, but the budget is {format_bytes(self.ledger.budget_bytes)}"
+            fix = f"raise --memory to {ceil_div(nbytes, MIB)}MiB, or choose a smaller --prefill-drafter"
+            items = {item.value: size for item, size in self.needs.items()}
+            raise NoRoom(f"{self.drafter.file.path}: {needs}: {fix}", {self.ledger.device: items})
+
+    def share_standing(self, other: MemoryPool) -> None:
+        """A device has one of each, large enough for either model."""
+        for item, nbytes in self.standing_sizes.items():
+            other.standing_sizes[item] = max(other.standing_sizes[item], nbytes)
+        self.standing, self.standing_sizes = other.standing, other.standing_sizes
+
+    def lease_window(self) -> None:
+        self.grow(self.window, self._window_pages)
+        self.lease_scratch(self.drafter.shape)
+
+    def release_window(self) -> None:
+        self.release([self.window])
+        self.release_scratch()
+        self.window = Holding()

@@ -1,0 +1,128 @@
+"""Which models are resident. One is parked only when it is in the way, and the target only as far as it is."""
+
+from collections.abc import Sequence
+
+from engine.memory.ledger import Item
+from engine.memory.pool import MemoryPool
+from engine.memory.scoring import ScoringPool
+from engine.models.division import MAIN
+from engine.prefixes.store import Demand, Store
+from engine.scheduling.job import Job, Step
+from engine.scheduling.trace import Trace
+
+
+class Parking:
+    def __init__(self, pools: Sequence[MemoryPool], scoring: ScoringPool | None, store: Store, trace: Trace) -> None:
+        self._pools, self._scoring, self._store, self._trace = pools, scoring, store, trace
+        self.holds_draft = False
+        self._parked_groups = 0  # Of the target.
+
+    @property
+    def holds_target(self) -> bool:
+        return not self._parked_groups
+
+    @property
+    def holds_drafter(self) -> bool:
+        return self._scoring is not None and bool(self._scoring.weights)
+
+    @property
+    def is_asleep(self) -> bool:
+        return not self.holds_drafter and not any(pool.weights for pool in self._pools)
+
+    def make_way(self, step: Step, demand: Demand, job: Job, *, starved: bool) -> Demand:
+        """Release what the target's step does not use, and return what the cache must then leave room for.
+
+        An idle drafter goes before any of the cache, since it is the quicker to get back.
+        """
+        for pool in self._pools:
+            pool.shed_scratch(*step.shapes)
+        if not step.holds_draft:
+            self.park_draft(job, "memory_short")
+        if self._scoring and self.holds_drafter and not step.scoring:
+            self._scoring.release_window()
+            beside = _less(demand, self._scoring.weight_bytes)
+            if not starved and self._store.excess_bytes(beside, MAIN) <= 0:
+                return beside
+            self.park_drafter(job, "memory_short")
+        return demand
+
+    def make_way_for_scoring(self, job: Job, *, starved: bool) -> Demand:
+        """The same, for a step in which only the drafter runs."""
+        assert self._scoring is not None
+        main, scoring_bytes = self._pools[MAIN], self._scoring.weight_bytes + self._scoring.working_bytes
+        for pool in self._pools:
+            pool.release_scratch()
+
+        def demand() -> Demand:
+            items = (Item.TARGET, Item.DRAFT, Item.INPUTS, Item.GRAPHS)
+            rooms = [pool.ledger.budget_bytes - sum(map(pool.ledger.items.__getitem__, items)) for pool in self._pools]
+            return _less(Demand(rooms, 0), scoring_bytes)
+
+        if main.draft_bytes and (starved or self._store.excess_bytes(demand(), MAIN) > 0):
+            self.park_draft(job, "memory_short")
+        excess_bytes = main.ledger.budget_bytes if starved else self._store.excess_bytes(demand(), MAIN)
+        self._note_target_parked(main.park_layers(excess_bytes), job, "memory_short")
+        return demand()
+
+    def unpark_for(self, step: Step, job: Job) -> None:
+        """Room has been made."""
+        if step.rows and self._parked_groups:
+            for pool in self._pools:
+                pool.lease_weights()
+            self._trace.note("unpark", job, model="target", groups=self._parked_groups)
+            self._parked_groups = 0
+        if step.rows and step.holds_draft and not self.holds_draft:
+            self.unpark_draft()
+            self._trace.note("unpark", job, model="draft")
+        if step.scoring:
+            assert self._scoring is not None
+            if not self.holds_drafter:
+                self._scoring.lease_weights()
+                self._trace.note("unpark", step.scoring, model="drafter")
+            self._scoring.lease_window()
+
+    def rest(self, job: Job, cause: str) -> None:
+        """Nothing runs. What the system would not give memory for is not left half loaded."""
+        for pool in self._pools:
+            pool.release_scratch()
+        if self._scoring:
+            self._scoring.release_window()
+            if self._scoring.unloaded:
+                self.park_drafter(job, cause)
+        if any(pool.unloaded for pool in self._pools):
+            self.park_draft(job, cause)
+            self._note_target_parked(sum(pool.release_unloaded() for pool in self._pools), job, cause)
+
+    def park_all(self, cause: str) -> None:
+        self.park_drafter(None, cause)
+        self.park_draft(None, cause)
+        self._note_target_parked(sum(pool.park_layers(pool.ledger.budget_bytes) for pool in self._pools), None, cause)
+
+    def unpark_draft(self) -> None:
+        """The caller knows that it fits."""
+        self.holds_draft = True
+        for pool in self._pools:
+            pool.unpark_draft()
+
+    def park_draft(self, job: Job | None, cause: str) -> None:
+        if self.holds_draft:
+            self.holds_draft = False
+            for pool in self._pools:
+                pool.park_draft()
+            self._trace.note("park", job, model="draft", cause=cause)
+
+    def park_drafter(self, job: Job | None, cause: str) -> None:
+        if self._scoring and self.holds_drafter:
+            self._scoring.release_weights()
+            self._trace.note("park", job, model="drafter", cause=cause)
+
+    def _note_target_parked(self, groups: int, job: Job | None, cause: str) -> None:
+        if groups:
+            self._parked_groups += groups
+            self._trace.note("park", job, model="target", cause=cause, groups=groups)
+
+
+def _less(demand: Demand, nbytes: int) -> Demand:
+    """With this much more held on the main device."""
+    main_bytes, *others = demand.room_bytes
+    return demand._replace(room_bytes=[main_bytes - nbytes, *others])

@@ -1,0 +1,31 @@
+"""Carries out the turns that the scheduler plans. Both halves block, so they are called off the event loop."""
+
+from collections.abc import Callable
+
+from engine.memory.host import HostBuffer
+from engine.memory.ledger import Buffer, Lease, Ledger
+from engine.memory.transfer import Transfer
+from engine.runner import Runner
+from engine.scheduling.job import Pick, Step
+from engine.stepper import Stepper
+
+
+class Turns:
+    def __init__(
+        self, runner: Runner, stepper: Stepper, host: Ledger, allocate_on_host: Callable[[Lease], Buffer] = HostBuffer
+    ) -> None:
+        self._runner, self._stepper, self._host, self._allocate_on_host = runner, stepper, host, allocate_on_host
+
+    def back(self, turn: Step | Transfer) -> None:
+        """Raises MemoryError. A transfer may be what makes room for the other leases, so it waits only for its own."""
+        only = {target.lease for _, target in turn.copies} if isinstance(turn, Transfer) else None
+        self._runner.back(only)
+        self._host.back(self._allocate_on_host, only)
+
+    def run(self, turn: Step | Transfer) -> list[list[Pick]]:
+        if isinstance(turn, Transfer):
+            turn.run()
+            return []
+        if turn.scoring and turn.scoring.compressing:
+            turn.scoring.compressing.advance()
+        return self._stepper.run(turn) if turn.rows else []
