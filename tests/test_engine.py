@@ -74,7 +74,7 @@ async def test_tokens_are_equal_alone_among_seven_others_in_any_chunks_and_preem
         assert {index % 2 for index in preempted} == {0, 1}, "both a greedy and a seeded request must be preempted"
         [memory] = engine.status().memory
         assert memory.peak_bytes <= 156 * MIB
-        assert memory.items.keys() == {"target", "rounding"}
+        assert memory.items.keys() - {"cache"} == {"target", "rounding"}
 
 
 async def test_a_hybrid_gives_equal_tokens_alone_and_preempted(tmp_path):
@@ -84,7 +84,7 @@ async def test_a_hybrid_gives_equal_tokens_alone_and_preempted(tmp_path):
         alone = [(await answer(engine, *case))[0] for case in cases]
     async with Engine.load(on_cpu(model=str(path), memory=(MemoryLimit(4 * MIB),))).running() as engine:
         squeezed = await all_at_once(engine, cases)
-        assert engine.status().memory[0].items.keys() == {"target", "rounding"}
+        assert engine.status().memory[0].items.keys() - {"cache"} == {"target", "rounding"}
     assert [tokens for tokens, _ in squeezed] == alone
     assert any(report.states.count("DECODING") > 1 for _, report in squeezed), "no stream was preempted"
 
@@ -127,7 +127,7 @@ async def test_a_failure_of_the_device_ends_one_request_and_the_next_is_served(
             patch.setattr(CpuDevice, method, fail)
             await answer(engine, [1, 2, 3], 5)
         assert caught.value.trouble is trouble
-        assert engine.status().memory[0].items.keys() == {"target", "rounding"}
+        assert engine.status().memory[0].items.keys() - {"cache"} == {"target", "rounding"}
         assert (await answer(engine, [1, 2, 3], 5))[0] == before
 
 

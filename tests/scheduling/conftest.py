@@ -4,10 +4,12 @@ from functools import partial
 import pytest
 
 from engine.files import ModelFile
+from engine.models.drafter import Drafter
 from engine.models.drafts import SmallDraft
 from engine.models.model import Model
 from engine.units import MIB
 from tests.support.models import write_llama
+from tests.support.stand_ins import QWEN36_27B
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +32,16 @@ def drafted(model, tmp_path_factory):
     """The same, with a draft of 3 MiB."""
     path = write_llama(tmp_path_factory.mktemp("models") / "draft.gguf", layers=1, width=256, ffn=768, kv_heads=1)
     return Model(model.file, take_draft=partial(SmallDraft, ModelFile(path)))
+
+
+@pytest.fixture(scope="session")
+def drafter(tmp_path_factory):
+    """With its window, it needs about 6 MiB."""
+    path = write_llama(tmp_path_factory.mktemp("models") / "drafter.gguf", layers=1, width=256, ffn=768, kv_heads=1)
+    return Drafter(ModelFile(path), None)
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    """The 27B's shapes."""
+    return Model(ModelFile(QWEN36_27B.write(tmp_path_factory.mktemp("headers"), header_only=True)))

@@ -10,7 +10,7 @@ from engine.memory.ledger import Ledger
 from engine.programs.program import Shape
 from engine.units import MIB
 from statemachine import State
-from tests.support.simulation import Simulation
+from tests.simulation.world import Simulation
 
 
 def scene(model, memory_mib=64, **options):

@@ -10,28 +10,34 @@ from engine.memory.pages import PagePool
 from engine.memory.pool import MemoryPool
 from engine.scheduling import fitting, sharing
 from engine.stepper import Stepper
-from statemachine import State
-from tests.support.simulation import FakeBuffer, Simulation
+from statemachine import TRANSITIONS, State
+from tests.simulation.devices import FakeBuffer
+from tests.simulation.world import Simulation
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:60").split(":")))
-REQUESTS = 30
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:120").split(":")))
+REQUESTS = 50
+LARGE_EVERY = 100  # Seeds. Such a run takes as long as all those between.
 
 
 @pytest.mark.timeout(0)
-def test_the_promises_hold_after_every_step(model, hybrid, drafted):
+def test_the_promises_hold_after_every_step(model, hybrid, drafted, drafter, large):
     seen = Counter()
     for seed in SEEDS:
+        chosen = large if seed % LARGE_EVERY == 1 else (model, hybrid, drafted)[seed % 3]
         try:
-            simulation = Simulation.of_seed((model, hybrid, drafted)[seed % 3], seed).run(REQUESTS)
+            simulation = Simulation.of_seed(chosen, seed, drafter if seed % 2 else None).run(REQUESTS)
         except Exception as error:
             error.add_note(f"Replay with SEEDS={seed}:{seed + 1}")
             raise
-        seen += simulation.seen + Counter(compaction=simulation.device.copies, rollback=simulation.device.sequels)
-    print(dict(seen))
-    if len(SEEDS) >= 60:
-        departures = [f"left in {state}" for state in (State.IDLE, State.PARKED, State.PREFILL, State.DECODING)]
-        hard_cases = {"chunk_tokens", "draft_width", "park", "unpark", "rollback", "preempt", "compaction"}
-        hard_cases |= {State.DONE, *departures, *Trouble}
+        seen += simulation.seen + Counter(compaction=simulation.device.compactions, rollback=simulation.device.sequels)
+        seen["requests"] += len(simulation.clients)
+    print({str(name): count for name, count in sorted(seen.items())})
+    if len(SEEDS) >= 120:
+        hard_cases = {"rollback", "preempt", "compaction", "sleep", "cache hit", State.DONE, *Trouble}
+        hard_cases |= {f"left in {state}" for state in TRANSITIONS}
+        hard_cases |= {f"{move} {role}" for move in ("park", "unpark") for role in ("target", "draft", "drafter")}
+        hard_cases |= {"clamp chunk_tokens", "clamp draft_width", "evict host", "evict nowhere"}
+        hard_cases |= {"failed allocation", "failed copy", "failed launch"}
         assert not hard_cases - set(seen), "the simulation does not reach these"
 
 

@@ -72,7 +72,8 @@ class Server:
         return self.http.get("/status").json()
 
     def leased_bytes(self):
-        return sum(ledger["leased_bytes"] for ledger in self.status()["memory"])
+        """Apart from the cache, which anyone may take."""
+        return sum(ledger["leased_bytes"] - ledger["items"].get("cache", 0) for ledger in self.status()["memory"])
 
     def trace(self, event=None, **fields):
         """The log's records that have these fields. Fails on any line that is not JSON."""

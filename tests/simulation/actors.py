@@ -1,0 +1,102 @@
+"""Stand-ins for a client, a draft model and a prompt's compression. Each checks all that it is shown."""
+
+from collections import Counter
+
+from engine.errors import Trouble, Unserved
+from engine.programs.operands import PAGE_TOKENS
+from engine.request import CompressionUse, Sampling
+from engine.scheduling.job import Compression, Job
+from engine.speculation.proposal import Proposer
+from statemachine import Event, Machine, State
+from tests.simulation.devices import END_TOKEN, slots_of, undisturbed_answer
+
+
+class FakeDraft(Proposer):
+    """It reads for itself as a small model does, into its own part of each page."""
+
+    def __init__(self, simulation):
+        self.simulation, self.is_free = simulation, not simulation.parts.model.draft
+
+    def propose(self, proposals, step):
+        self.read_prompts(step)
+
+    def read_prompts(self, step):
+        for pool in self.simulation.parts.pools:
+            assert pool.weights.keys() == pool.portion.weight_groups.keys() and not pool.unloaded, "the draft is parked"
+        for job, rows in step.rows.items() if not self.is_free else ():
+            pages, start = job.holdings[0].pages, job.drafted_tokens
+            for at in {*range(PAGE_TOKENS - 1, start, PAGE_TOKENS), start - 1} - {-1}:
+                found = slots_of(pages[at // PAGE_TOKENS]).get(("draft", at))
+                assert [found] == job.tokens(at, at + 1), "the draft's state is wrong"
+            for at, token in enumerate(job.tokens(start, start + rows) * job.may_draft, start):
+                slots_of(pages[at // PAGE_TOKENS])["draft", at], job.drafted_tokens = token, at + 1
+
+
+class FakeCompression(Compression):
+    def __init__(self, simulation, prompt, windows, fails):
+        super().__init__(len(prompt) + 9)
+        self.simulation, self.result, self.windows, self.fails = simulation, prompt, windows, fails
+
+    def advance(self):
+        scoring = self.simulation.parts.scoring
+        self.simulation.drafter_runner.fill()
+        assert scoring.weights.keys() == scoring.portion.weight_groups.keys(), "the drafter is parked"
+        assert scoring.scratch.backed and scoring.window.pages and not self.prompt
+        self.simulation.mishap("launch")
+        self.windows -= 1
+        if not self.windows and self.fails:
+            self.error = Unserved(Trouble.FAULT, "no scores")
+        elif not self.windows:
+            self.prompt, self.use = self.result, CompressionUse(20 * len(self.result), len(self.result))
+
+
+class Client:
+    """One request."""
+
+    def __init__(self, simulation, name, prompt, max_tokens, choices=1, stops=True, compression=None, **options):
+        self.simulation, self.prompt, self.max_tokens, self.stops = simulation, prompt, max_tokens, stops
+        self.promised, self.has_left, self.endings = False, False, Counter()
+        self.arrived_s, self.compression = simulation.now_s, compression
+        self.jobs = [
+            Job(
+                owner=self,
+                machine=Machine(f"{name}/{seed}", simulation.now_s),
+                prompt=prompt * (20 if compression else 1),
+                max_tokens=max_tokens,
+                sampling=Sampling(),
+                seed=seed,
+                message_ends={END_TOKEN},
+                compressing=compression,
+                **options,
+            )
+            for seed in range(choices)
+        ]
+        for job in self.jobs:
+            job.prompt = self.jobs[0].prompt
+
+    def started(self):
+        backed = all(ledger.all_backed for ledger in self.simulation.parts.ledgers)
+        assert backed, "an answer was promised before its memory was held"
+        assert not any(job.exit and job.exit.event is Event.REFUSED for job in self.jobs), "a refused request began"
+        self.promised = True
+
+    def picked(self, job, pick):
+        assert not self.has_left, "a cancel was lost"
+        return self.stops and pick.token == END_TOKEN
+
+    def ended(self, job):
+        self.endings[job] += 1
+        assert self.endings[job] == 1 and job.machine.ended and not job.holdings and not job.blocks
+        state, trouble, seen = job.machine.state, job.exit.error and job.exit.error.trouble, self.simulation.seen
+        seen[trouble or state] += 1
+        seen["cache hit"] += job.cached_tokens > 0
+        if state is State.REJECTED:
+            assert not self.promised, "a request was refused after its first byte"
+        if state is State.FAILED:
+            is_its_own = self.compression and job.exit.error is self.compression.error
+            assert is_its_own or trouble in self.simulation.excuses, "a request was ended by a neighbour"
+        if job.output:
+            expected = undisturbed_answer(self.prompt, job.seed, len(job.output), self.stops)
+            assert job.output == expected, "the answer changed"
+        if state is State.DONE:
+            assert len(job.output) == job.max_tokens or job.output[-1] == END_TOKEN, "the answer was cut short"

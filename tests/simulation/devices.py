@@ -1,0 +1,142 @@
+"""A device that keeps a digest of each token in the KV slot that a real one would write.
+
+It picks tokens from what it reads back through the pages. So a wrong page, a lost copy or a skipped row changes the
+answer, and promise 2 is checked by equality with an answer worked out without any pages. For a hybrid, each digest
+follows from the one in the recurrent state instead, so a state that is lost or shared changes it too. Where the host
+runs a layer, it keeps digests of its own. A row on trial leaves its digest on a tape, for the sequel to put in place.
+"""
+
+import numpy as np
+
+from engine.programs.batch import line_to
+from engine.programs.operands import PAGE_TOKENS
+from engine.programs.ops import Convolve, Store
+from engine.programs.program import Purpose
+
+VOCABULARY, END_TOKEN = 400, 0
+
+
+class Broken(Exception):
+    """A fault that the simulation has planted."""
+
+
+def next_token(digests_at_page_ends, seed):
+    return hash((*digests_at_page_ends, seed)) % VOCABULARY
+
+
+def undisturbed_answer(prompt, seed, limit, stops=True):
+    tokens, digest, page_ends = list(prompt), 0, {}
+    for position in range(len(prompt) + limit - 1):
+        digest = page_ends[position // PAGE_TOKENS] = hash((digest, tokens[position]))
+        if position == len(tokens) - 1:
+            tokens.append(next_token(page_ends.values(), seed))
+            if stops and tokens[-1] == END_TOKEN:
+                break
+    return tokens[len(prompt) :]
+
+
+def slots_of(page):
+    return page.slab.lease.buffer.contents.setdefault(page.offset, {})
+
+
+class FakeBuffer:
+    """Each page or state in it is a dictionary, under its offset."""
+
+    def __init__(self, memory, nbytes):
+        self.memory, self.nbytes, self.contents = memory, nbytes, {}
+
+    def read(self, offset, nbytes):
+        assert offset + nbytes <= self.nbytes
+        if isinstance(found := self.contents.get(offset), dict):
+            self.memory.mishap("copy")
+            return dict(found)
+        return (np.empty(0) if found is None else found).view(np.uint8)[:nbytes]
+
+    def write(self, offset, data):
+        """The scratch that crosses between devices plays no part in the digests."""
+        if isinstance(data, dict):
+            self.contents[offset] = data
+
+    def copy_from(self, offset, source, source_offset, nbytes):
+        assert offset + nbytes <= self.nbytes and source_offset + nbytes <= source.nbytes
+        assert self.memory.turn != "step", "a page moved under a running step"
+        if self.memory.turn:
+            self.memory.mishap("copy")
+        else:
+            self.memory.compactions += 1
+        self.contents[offset] = dict(source.contents.get(source_offset, {}))
+
+    def free(self):
+        assert not self.memory.turn, "memory was freed under a running step"
+        self.memory.held_bytes -= self.nbytes
+        self.contents = None
+
+
+class FakeMemory:
+    def __init__(self, ledger, mishap):
+        """`mishap` is told of each allocation, copy and launch, and may raise."""
+        self.ledger, self.budget_bytes, self.mishap = ledger, ledger.budget_bytes, mishap
+        self.held_bytes = self.taken_by_others_bytes = self.compactions = 0
+        self.turn = None
+
+    def allocate(self, lease):
+        assert self.held_bytes + lease.nbytes <= self.budget_bytes, "the device holds more than the budget"
+        self.mishap("allocation")
+        if self.held_bytes + lease.nbytes > self.budget_bytes - self.taken_by_others_bytes:
+            raise MemoryError("taken")
+        self.held_bytes += lease.nbytes
+        return FakeBuffer(self, lease.nbytes)
+
+
+class FakeDevice(FakeMemory):
+    def __init__(self, model, pool, mishap):
+        super().__init__(pool.ledger, mishap)
+        self.model, self.pool, self.is_recurrent = model, pool, pool.recurrent_bytes > 0
+        self.picks, self.sequels = [], 0
+
+    def upload(self, weight, slices, buffer):
+        assert weight.offset + weight.nbytes <= buffer.nbytes
+
+    def run(self, program, bindings, batch):
+        assert program.scratch_bytes <= bindings.scratch.nbytes
+        assert len(batch.rows) <= program.shape.rows and len(batch.draws) <= program.shape.outputs
+        if program.resumes:
+            return
+        needed = (index for index, group in self.pool.portion.weight_groups.items() if not group.role.is_draft)
+        assert all(index in bindings.weights for index in needed) and not self.pool.unloaded, "the target is parked"
+        self.mishap("launch")
+        is_sequel = isinstance(program.ops[0], Store | Convolve)
+        if not is_sequel:
+            self.tape = {}
+        if self.pool.pages.page_bytes or self.is_recurrent:
+            for run in batch.runs:
+                self._store(batch, run, is_sequel)
+        self.sequels += is_sequel
+        if not is_sequel and self.pool.pages.page_bytes:
+            self.picks = [self._pick(batch, draw, program.shape.purpose) for draw in batch.draws]
+            if self.picks:
+                bindings.scratch.contents[program.offsets[self.model.picks]] = np.array(self.picks, np.int32)
+
+    def _store(self, batch, run, is_sequel):
+        tape, first_page = self.tape, batch.rows[run.first_row].first_page
+        state = run.recurrent.buffer.contents.setdefault(0, {}) if self.is_recurrent else {}
+        before = state.get(0) if self.is_recurrent and run.stored else self._digest(batch, first_page, run.stored - 1)
+        page, slots = None, {}
+        for index, row in enumerate(batch.rows[run.first_row : run.first_row + run.rows], run.first_row):
+            if not is_sequel:
+                tape[index] = hash((tape.get(row.parent, before), row.token))
+            if row.slot // PAGE_TOKENS != page:
+                slots = slots_of(batch.pages[first_page + (page := row.slot // PAGE_TOKENS)])
+            slots[row.slot % PAGE_TOKENS] = tape[index]
+        if run.advances:
+            state[0] = tape[batch.visited(run)[-1]]
+
+    def _pick(self, batch, draw, purpose):
+        row = batch.rows[draw.row]
+        line = line_to(draw.row, [each.parent for each in batch.rows]) if purpose is Purpose.VERIFY else []
+        slots = {batch.rows[each].position: batch.rows[each].slot for each in line}
+        page_ends = [*range(PAGE_TOKENS - 1, row.position, PAGE_TOKENS), row.position]
+        return next_token([self._digest(batch, row.first_page, slots.get(each, each)) for each in page_ends], draw.seed)
+
+    def _digest(self, batch, first_page, slot):
+        return slots_of(batch.pages[first_page + slot // PAGE_TOKENS]).get(slot % PAGE_TOKENS) if slot >= 0 else 0

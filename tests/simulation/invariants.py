@@ -1,0 +1,71 @@
+"""What must hold between any two turns, and of every step."""
+
+from engine.errors import Trouble
+from engine.memory.ledger import Item
+from engine.prefixes.tree import Block, with_descendants
+from engine.scheduling.arrival import ASSURED_OUTPUT_TOKENS
+from statemachine import State
+
+
+def check_arrival(simulation, client):
+    """The decision must be that of a request alone: pinned here by what would and would not fit."""
+    job, arrival = client.jobs[0], simulation.parts.arrival
+    prompt_tokens = client.compression.most_tokens if client.compression else len(client.prompt)
+    trouble = job.exit and job.exit.error.trouble
+    assert (trouble is Trouble.CONTEXT_EXCEEDED) == (prompt_tokens > arrival.max_ctx)
+    too_long = prompt_tokens > arrival.max_prompt_tokens(client.max_tokens)
+    assert (trouble in (Trouble.CONTEXT_EXCEEDED, Trouble.NEVER_FITS)) == too_long
+    if not too_long:
+        wanted = min(client.max_tokens or arrival.max_ctx, max(arrival.max_ctx - prompt_tokens, 1))
+        assert min(wanted, ASSURED_OUTPUT_TOKENS) <= job.max_tokens <= wanted
+        assert job.max_tokens == wanted or arrival.shortfall(prompt_tokens, job.max_tokens + 1)
+
+
+def check_step(simulation, step):
+    running = simulation.scheduler.running
+    assert running[0] in step.rows or running[0] is step.scoring, "the oldest request does not advance"
+    assert all(job in step.rows for job in running if job.machine.state is State.DECODING), "a stream was stalled"
+    reading = [job for job in running if job.machine.state is not State.DECODING and not job.compressing]
+    shortest = min(reading, key=lambda job: job.unread, default=None)
+    assert not reading or shortest in step.rows, "a short chat waits for a long prompt"
+
+
+def check_memory(simulation):
+    parts, running = simulation.parts, simulation.scheduler.running
+    for memory in simulation.memories:
+        ledger = memory.ledger
+        assert memory.held_bytes <= ledger.leased_bytes <= ledger.peak_bytes <= ledger.budget_bytes
+    kept = list(with_descendants(parts.cache._root))[1:]
+    in_use = [block for job in running for block in job.blocks]
+    assert sum(each.users for each in kept if isinstance(each, Block)) == len(in_use), "a block leaked"
+    assert parts.cache.shared_pages == len(in_use) - len(set(in_use))
+    assert {*parts.store._idle, *parts.store._moved} == set(kept) - set(in_use), "the cache cannot be evicted"
+    moved_bytes = sum(each.on_host.nbytes for each in kept if each.on_host)
+    assert parts.host.items[Item.CACHE] == moved_bytes <= parts.store.limit_bytes, "the host's cache leaked"
+
+    for site, pool in enumerate(parts.pools):
+        cached = [each.holdings[site] for each in kept if each.holdings]
+        own = [job.holdings[site] for job in running]
+        pages = [page for held in cached for page in held.pages]
+        pages += [page for job in running for page in job.holdings[site].pages[len(job.blocks) :]]
+        assert len({(page.slab, page.offset) for page in pages}) == len(pages), "two jobs write to one page"
+        assert pool.ledger.items[Item.KV] == pool.pages.bytes_for(len(pages)), "pages leaked"
+        states = {held.recurrent for held in (*cached, *own) if held.recurrent}
+        assert pool.ledger.items[Item.RECURRENT] == sum(lease.nbytes for lease in states), "recurrent state leaked"
+
+
+def check_queue(simulation):
+    running, waiting, settings = simulation.scheduler.running, simulation.scheduler.waiting, simulation.settings
+    assert len(running) <= settings.max_running
+    assert all(job.machine.state is State.IDLE and not job.holdings for job in waiting)
+    queued = {job.owner for job in waiting if not job.owner.promised}
+    assert len(queued) <= settings.max_queue + settings.max_running, "the queue is not bounded"
+    ages = [simulation.admissions.get(job.machine.request_id) for job in (*running, *waiting)]
+    ages = [age for age in ages if age is not None]
+    assert ages == sorted(ages), "a job lost its age"
+
+
+def check_nothing_is_left(simulation):
+    """Once the cache and every model have been let go."""
+    for memory in simulation.memories:
+        assert memory.held_bytes == memory.ledger.leased_bytes == 0, "memory leaked"
