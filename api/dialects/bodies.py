@@ -16,9 +16,9 @@ def decode(body: bytes, shape: type[Body]) -> Body:
     try:
         try:
             return msgspec.json.decode(body, type=shape)
-        except msgspec.ValidationError:
-            raise
-        except ValueError:
+        except ValueError as error:
+            if isinstance(error, msgspec.ValidationError) and "got `float`" not in str(error):
+                raise
             return msgspec.json.decode(_repaired(body), type=shape)
     except msgspec.ValidationError as error:
         raise _naming_the_field(str(error)) from None
@@ -35,9 +35,14 @@ def check_token_ids(field: str, tokens: Sequence[int], vocabulary_size: int) -> 
 
 
 def _repaired(body: bytes) -> str:
-    """The standard parser takes a byte-order mark, UTF-16, and the half characters left where a client cut a string."""
-    text = json.dumps(json.loads(body), ensure_ascii=False)
+    """Mends a byte-order mark, UTF-16, half characters left where a client cut a string, and 1000.0 for a count."""
+    text = json.dumps(json.loads(body, parse_float=_number), ensure_ascii=False)
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _number(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _naming_the_field(message: str) -> BadRequest:

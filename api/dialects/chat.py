@@ -100,9 +100,9 @@ def _message(message: ChatMessage, field: str, contents: ContentReader) -> Messa
             return Message("assistant", text or message.refusal or "", reasoning, _calls(message))
 
 
-def _calls(message: ChatMessage) -> list[PastCall]:
+def _calls(message: ChatMessage) -> tuple[PastCall, ...]:
     calls = message.tool_calls or [ToolCall(function=message.function_call)]
-    return [past_call(call.id, call.function.name, call.function.arguments) for call in calls if call.function]
+    return tuple(past_call(call.id, call.function.name, call.function.arguments) for call in calls if call.function)
 
 
 CHAT = Dialect(read, error_body, prompt_field="messages")

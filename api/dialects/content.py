@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from api.dialects.failures import lacking
+from api.dialects.limits import MAX_PARTS
 from engine import BadRequest, PastCall
 
 _TEXT_TYPES = (None, "text", "input_text", "output_text", "refusal")
@@ -22,7 +23,8 @@ class Part(Struct):
     tool_name: str | None = None  # Of a `tool_reference`, which is what a search for tools returns.
 
 
-Content = str | list[Part | str] | dict[str, Any] | None
+Parts = Annotated[list[Part | str], Meta(max_length=MAX_PARTS)]
+Content = str | Parts | dict[str, Any] | None
 
 
 class ContentReader:

@@ -8,6 +8,7 @@ import msgspec
 from engine import BadRequest
 
 MAX_MESSAGES = 10_000  # A tool's result counts as one. Past tool calls have the same bound.
+MAX_PARTS = 10_000  # In one message.
 MAX_TOOLS = 1024
 MAX_TOOL_NAME_LENGTH = 256
 MAX_SCHEMA_BYTES = 256 * 2**10

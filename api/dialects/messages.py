@@ -8,10 +8,10 @@ from msgspec import Meta, Struct
 
 from api.dialects.base import Call, Dialect, Served
 from api.dialects.bodies import decode
-from api.dialects.content import Content, ContentReader, Part, past_call
+from api.dialects.content import Content, ContentReader, Part, Parts, past_call
 from api.dialects.conversation import ConversationBody, Effort, Format, Function, OnlyOne
 from api.dialects.fields import TokenLimit
-from api.dialects.limits import MAX_MESSAGES, MAX_TOOLS
+from api.dialects.limits import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from api.dialects.messages_reply import MessagesWriter, error_body
 from engine import Chat, Message
 
@@ -29,7 +29,7 @@ class ContentBlock(Part):
 
 class Turn(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[ContentBlock | str] | None = None
+    content: str | Annotated[list[ContentBlock | str], Meta(max_length=MAX_PARTS)] | None = None
 
 
 class MessagesTool(Function):
@@ -48,7 +48,7 @@ class OutputConfig(Struct):
 
 class MessagesBody(ConversationBody, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    system: str | list[Part | str] | None = None
+    system: str | Parts | None = None
     tools: Annotated[list[MessagesTool], Meta(max_length=MAX_TOOLS)] | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -118,7 +118,7 @@ def _message(turn: Turn, blocks: dict[str, ContentBlock], contents: ContentReade
             calls.append(past_call(block.id, block.name, block.input))
         elif (text := contents.part(block, place)) is not None:
             texts.append(text)
-    return Message(turn.role, "\n".join(texts), "\n".join(thoughts), calls)
+    return Message(turn.role, "\n".join(texts), "\n".join(thoughts), tuple(calls))
 
 
 MESSAGES = Dialect(read, error_body, prompt_field="messages")

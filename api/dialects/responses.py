@@ -127,7 +127,7 @@ def _turn(items: dict[str, Item], toolbox: Toolbox, contents: ContentReader) -> 
             thoughts.append(contents.text(item.content or item.summary, f"{place}.content"))
         else:
             texts.append(contents.text(item.content, f"{place}.content"))
-    return Message("assistant", "\n".join(texts), "\n".join(thoughts), calls)
+    return Message("assistant", "\n".join(texts), "\n".join(thoughts), tuple(calls))
 
 
 RESPONSES = Dialect(read, error_body, prompt_field="input")
