@@ -1,0 +1,136 @@
+"""What each chat route will not do, and its limits: every refusal names its cause, in the route's own shape."""
+
+import anthropic
+import pytest
+
+from tests.dialects.routes import Messages, Responses
+
+USER = {"role": "user", "content": "hi"}
+
+
+def refusal(response, field, *words):
+    assert response.status_code == 400, response.text[:300]
+    error = response.json()["error"]
+    assert (error["type"], error["param"]) == ("invalid_request_error", field)
+    assert all(word in error["message"] for word in (field, *words)), error["message"]
+
+
+def nested(levels):
+    schema = {}
+    for _ in range(levels - 1):
+        schema = {"items": schema}
+    return schema
+
+
+def test_an_image_is_refused_with_the_way_out(route):
+    response = route.post([{"role": "user", "content": ["See", route.image]}])
+    refusal(response, f"{route.history_field}[0].content[1]", "images", "--images omit")
+    assert "--images omit" in route.post([USER, route.result("a", [route.image])]).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("kind", ["input_audio", "file", "input_file", "document", "video_url"])
+def test_other_media_are_refused(route, kind):
+    refusal(route.post([{"role": "user", "content": [{"type": kind}]}]), f"{route.history_field}[0].content[0]", kind)
+
+
+@pytest.mark.parametrize(
+    ("fields", "blamed"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"background": True}, "background"),
+        ({"conversation": {"id": "conv_1"}}, "conversation"),
+        ({"prompt": {"id": "pmpt_1"}}, "prompt"),
+        ({"input": [USER, {"type": "item_reference", "id": "msg_1"}]}, "input[1]"),
+    ],
+)
+def test_responses_keep_no_state(server, fields, blamed):
+    refusal(Responses(server).post(**fields), blamed, "stores nothing")
+
+
+@pytest.mark.parametrize(
+    ("items", "blamed"),
+    [([], "input"), ([{"content": "hi"}], "input[0].role"), ([USER, {"type": "input_text", "text": "hi"}], "input[1]")],
+)
+def test_a_wrong_input_is_named(server, items, blamed):
+    refusal(Responses(server).post(items), blamed)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_b08_an_overflow_is_worded_as_agents_expect(route, stream):
+    markup_tokens = route.prompt_tokens(route.reply("x")) - 1
+    response = route.post("x" * (5000 - markup_tokens), stream=stream)
+    error = response.json()["error"]
+    assert (response.status_code, error["code"], error["param"]) == (
+        400,
+        "context_length_exceeded",
+        route.history_field,
+    )
+    assert error["message"] == "prompt is too long: 5000 tokens > 4096 maximum"
+
+
+def test_errors_under_messages_have_anthropics_shape(server):
+    responses = {
+        "invalid_request_error": server.http.post("/v1/messages/count_tokens", json={}),
+        "not_found_error": server.http.get("/v1/messages/batches"),
+    }
+    for kind, response in responses.items():
+        assert anthropic.types.ErrorResponse.model_validate_json(response.text, strict=True).error.type == kind
+    with Messages(server).sdk() as client, pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        client.messages.create(model="any", max_tokens=1, messages=[{"role": "user", "content": "x" * 5000}])
+
+
+def test_the_limit_on_messages(route):
+    def code(history):
+        return route.post(history).json()["error"]["code"]
+
+    assert code([USER] * 10_000) == "context_length_exceeded"
+    refusal(route.post([USER] * 10_001), route.history_field, "10000")
+
+
+def test_the_limit_on_messages_counts_what_is_inside_them(server):
+    for turn in (Messages.result("a", ""), Messages.call("a", "weather", {})):
+        history = [turn | {"content": turn["content"] * 5001}] * 2
+        refusal(Messages(server).post(history), "messages", "10002", "10000")
+
+
+def test_the_limit_on_parts(route):
+    refusal(route.post([{"role": "user", "content": [""] * 10_001}]), f"{route.history_field}[0].content", "10000")
+
+
+def test_the_limit_on_tools(route):
+    tools = [route.tool(f"tool_{index}") for index in range(1025)]
+    assert route.post(tools=tools[1:]).json()["error"]["code"] == "context_length_exceeded"
+    refusal(route.post(tools=tools), "tools", "1024")
+
+
+def test_the_limit_on_tools_counts_those_in_namespaces(server):
+    namespaces = [{"type": "namespace", "name": name, "tools": [Responses.tool()] * 513} for name in "ab"]
+    refusal(Responses(server).post(tools=namespaces), "tools", "1026", "1024")
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [(nested(65), "65 levels of nesting; the most is 64"), ({"title": "x" * 2**18}, "the most is 262144")],
+)
+def test_the_limits_on_schemas(route, schema, words):
+    places = [{"tools": [route.tool(schema=schema)]}, route.format(schema), {"json_schema": schema}]
+    for fields in [*places, {"chat_template_kwargs": schema}]:
+        [name] = fields
+        response = route.post(**fields)
+        assert response.json()["error"]["param"].startswith(name)
+        refusal(response, response.json()["error"]["param"], words)
+
+
+def test_the_deepest_schema_is_served(route):
+    assert route.ask(tools=[route.tool(schema=nested(64))]).text == "Hello."
+
+
+def test_the_limits_on_stop_strings(route):
+    assert route.ask(stop_sequences=["x" * 256] * 32).text == "Hello."
+    refusal(route.post(stop_sequences=["x"] * 33), "stop_sequences", "32")
+    refusal(route.post(stop_sequences=["x" * 257]), "stop_sequences[0]", "256")
+
+
+@pytest.mark.parametrize("route_type", [Responses, Messages])
+def test_these_routes_give_one_answer(server, route_type):
+    refusal(route_type(server).post(n=2), "n", "1")
