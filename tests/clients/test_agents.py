@@ -1,0 +1,45 @@
+"""Codex, Claude Code and OpenCode, unmodified, against the real server and a scripted model."""
+
+import pytest
+
+from tests.clients.agents import CONTEXT_TOKENS, ClaudeCode, Codex, OpenCode
+from tests.dialects.scripts import call_pieces, write_scripts
+from tests.support.server import serve
+
+# The model calls the tool until there is a result, and then tells whether that was the note's text.
+CUE = """
+    '' if not tools else '>' if not messages | selectattr('role', 'eq', 'tool') | list
+    else '=' if 'swordfish' in messages | selectattr('role', 'eq', 'tool') | map(attribute='content') | join else '?'
+"""
+
+
+@pytest.mark.parametrize("agent_type", [Codex, ClaudeCode, OpenCode])
+def test_a_turn_with_one_tool_call(agent_type, tmp_path):
+    scripts = {
+        "": ["A title."],
+        ">": ["<think>", "I must read it.", "</think>", *call_pieces(*agent_type.reading)],
+        "=": ["The note ", "was read."],
+        "?": ["The tool ", "failed."],
+    }
+    model = write_scripts(tmp_path / "agent.gguf", scripts, cue=CUE, context=CONTEXT_TOKENS)
+    with serve(model, "--threads", 1) as server:
+        agent = agent_type(server.url, tmp_path)
+        (agent.project / "note.txt").write_text("swordfish\n")
+        assert agent.turn("What does note.txt say?") == "The note was read."
+        assert not server.trace("refuse")
+
+
+def test_an_overflow_makes_claude_code_shorten_its_history(tmp_path):
+    model = write_scripts(tmp_path / "agent.gguf", {"": ["Noted."]}, context=2**20)
+    with serve(model, "--threads", 1, "--memory", "7MiB", "--max-ctx", "fit") as server:
+        [offered] = server.openai.models.list()
+        assert offered.max_model_len < 2**20
+        agent = ClaudeCode(server.url, tmp_path)
+        assert agent.turn("Hello.") == "Noted."
+        room_tokens = offered.max_model_len - max(each["prompt_tokens"] for each in server.trace("summary"))
+        for _ in range(4):  # This model has about a token for each character, so the last of these cannot fit.
+            assert agent.turn("1 2 3 4 5 " * int(0.03 * room_tokens), "--continue") == "Noted."
+
+        summaries = server.trace("summary")
+        refused = [each["prompt_tokens"] for each in summaries if each["states"][-1] == "REJECTED"]
+        assert refused and min(refused) > offered.max_model_len > summaries[-1]["prompt_tokens"]
