@@ -5,6 +5,8 @@ import pytest
 
 from api.config.settings import Settings
 from api.dialects.base import Served
+from api.monitor import Monitor
+from api.server.access import Access
 from api.server.app import create_app
 from engine import Engine
 from tests.support.models import VOCAB_SIZE, write_llama
@@ -169,8 +171,11 @@ def test_a_bug_is_a_500_that_gives_nothing_away(tiny_model):
     engine.tokenizer.encode = lambda *_, **__: {}["secret"]
 
     async def post():
-        transport = httpx.ASGITransport(create_app(Served(engine, settings), anyio.Event()), raise_app_exceptions=False)
-        async with engine.running(), httpx.AsyncClient(transport=transport, base_url="http://test") as client:
+        app = create_app(Served(engine, settings), Access.of(settings, "127.0.0.1"), Monitor(), anyio.Event())
+        transport = httpx.ASGITransport(
+            lambda scope, *channels: app(scope | {"state": {}}, *channels), raise_app_exceptions=False
+        )
+        async with engine.running(), httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             return await client.post("/v1/completions", json={"prompt": "hi"})
 
     response = anyio.run(post)
