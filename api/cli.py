@@ -15,6 +15,8 @@ COMMANDS = {
     "chat": "Talk to a running server",
     "bench": "Measure prefill, decode and several clients at once",
     "trace": "Draw requests' timelines from a JSON log",
+    "sleep": "Have a running server give its memory back",
+    "wake": "Have it load its model again",
 }
 
 

@@ -15,8 +15,8 @@ from api.errors import CommandError
 DEFAULT_URL = "http://127.0.0.1:8000"
 KEY_VARIABLE = "PARKADE_API_KEY"
 
-URL = Flag("--url", "URL", values.url, "The server", DEFAULT_URL)
-API_KEY = Flag("--api-key", "KEY", values.api_keys, "The server's key", f"`{KEY_VARIABLE}`", secret=True)
+_API_KEY = Flag("--api-key", "KEY", values.api_keys, "The server's key", f"`{KEY_VARIABLE}`", secret=True)
+CLIENT_FLAGS = (Flag("--url", "URL", values.url, "The server", DEFAULT_URL), _API_KEY)
 
 
 class ServerError(CommandError):
@@ -43,6 +43,11 @@ class Client:
             limits=httpx.Limits(max_connections=None),
             trust_env=not is_local,  # A proxy's loopback is not ours.
         )
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """From the values of CLIENT_FLAGS."""
+        return cls(options.get("url", DEFAULT_URL), options.get("api_key", ()))
 
     def __enter__(self) -> Self:
         return self
@@ -89,8 +94,8 @@ class Client:
 
 def _keys_in_environment() -> Sequence[str]:
     text = os.environ.get(KEY_VARIABLE, "")
-    givens = [Given(API_KEY.name, text, KEY_VARIABLE)] if text.strip() else []
-    return tuple(read_values(givens, [API_KEY]).get(API_KEY.field, ()))
+    givens = [Given(_API_KEY.name, text, KEY_VARIABLE)] if text.strip() else []
+    return tuple(read_values(givens, [_API_KEY]).get(_API_KEY.field, ()))
 
 
 def _chunks(response: httpx.Response) -> Iterator[dict[str, Any]]:
@@ -118,7 +123,7 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
 def _refusal(response: httpx.Response) -> ServerError:
     try:
         error = msgspec.json.decode(response.read())["error"]
-        advice = f" (this command sends {KEY_VARIABLE})" if response.status_code == 401 else ""
+        advice = f" (set {KEY_VARIABLE})" if response.status_code == 401 else ""
         return ServerError(f"the server answered {response.status_code}: {error['message']}{advice}", error["code"])
     except (msgspec.DecodeError, LookupError, TypeError):
         return ServerError(f"{response.url} answered {response.status_code} {response.reason_phrase}")

@@ -6,15 +6,14 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from api import ranges
-from api.client.connection import API_KEY, DEFAULT_URL, URL, Client, ServerError
+from api.client.connection import CLIENT_FLAGS, Client, ServerError
 from api.commands.terminal import without_controls
 from api.config import values
 from api.config.arguments import Flag, help_text, read_values, scan, what_each_takes
 from api.errors import UsageError
 
 CHAT_FLAGS = (
-    URL,
-    API_KEY,
+    *CLIENT_FLAGS,
     Flag("--system", "TEXT", str, "A system message"),
     Flag("--temp", "X", values.within(ranges.Temperature), "Sampling temperature", "the server's"),
     Flag("--max-tokens", "N", values.count(), "The longest answer", "no limit"),
@@ -63,7 +62,7 @@ def run(arguments: Sequence[str]) -> int:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    with Client(options.get("url", DEFAULT_URL), options.get("api_key", ())) as client:
+    with Client.of(options) as client:
         conversation = Conversation(client, options.get("system"), parameters)
         if sys.stdin.isatty():
             print(f"Talking to {client.model()['id']}. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")

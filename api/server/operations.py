@@ -5,11 +5,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from api.dialects import failures
 from api.dialects.failures import Failure
 from api.monitor import Monitor
 from api.server.generation import error_body_at
 from api.server.responses import JsonResponse, failure_response
-from engine import BadRequest, Engine
+from engine import BadRequest, Engine, Unserved
 
 
 def operations_routes(engine: Engine, monitor: Monitor, stopping: anyio.Event) -> list[Route]:
@@ -31,7 +32,25 @@ def operations_routes(engine: Engine, monitor: Monitor, stopping: anyio.Event) -
             raise BadRequest("after", "after must be a whole number: the `last` of an earlier reply") from None
         return JsonResponse(monitor.journal.since(after))
 
-    return [Route("/health", health), Route("/status", status), Route("/metrics", metrics), Route("/trace", trace)]
+    async def sleep(request: Request) -> Response:
+        await engine.sleep()
+        return await status(request)
+
+    async def wake(request: Request) -> Response:
+        try:
+            await engine.wake()
+        except Unserved as error:
+            return _refusal(request, failures.unserved(error, "model"))
+        return await status(request)
+
+    return [
+        Route("/health", health),
+        Route("/status", status),
+        Route("/metrics", metrics),
+        Route("/trace", trace),
+        Route("/sleep", sleep, methods=["POST"]),
+        Route("/wake", wake, methods=["POST"]),
+    ]
 
 
 def _refusal(request: Request, failure: Failure) -> Response:

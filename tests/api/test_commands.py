@@ -51,7 +51,7 @@ def terminal(*arguments):
 
 def test_version_and_help():
     assert parkade("--version").stdout == f"parkade {version('parkade')}\n"
-    assert all(command in parkade("--help").stdout for command in ("serve", "plan", "chat", "bench", "trace"))
+    assert all(command in parkade("--help").stdout for command in ("serve", "plan", "chat", "bench", "trace", "sleep"))
     for command, flag in [("serve", "--memory"), ("plan", "--json"), ("chat", "--system"), ("bench", "--clients")]:
         assert flag in parkade(command, "--help").stdout
     assert one_line(parkade("serv"), 2) == "parkade: unknown command 'serv'; did you mean serve?"

@@ -1,0 +1,21 @@
+from tests.support.server import parkade
+
+
+def is_resident(server):
+    return server.status()["models"][0]["resident"]
+
+
+def test_sleep_gives_the_memory_back_until_a_command_or_a_request_wakes_it(tight):
+    answer = tight.complete(max_tokens=8, temperature=0).json()["choices"]
+    assert parkade("sleep", "--url", tight.url).returncode == 0
+    assert (is_resident(tight), tight.leased_bytes()) == (False, 0)
+    assert tight.http.get("/health").status_code == 200
+
+    assert parkade("wake", "--url", tight.url).returncode == 0
+    assert is_resident(tight)
+
+    for _ in range(2):
+        assert tight.http.post("/sleep").json()["memory"][0]["leased_bytes"] == 0
+    assert tight.complete(max_tokens=8, temperature=0).json()["choices"] == answer
+    assert tight.http.post("/wake").json()["models"][0]["resident"]
+    assert tight.http.get("/sleep").status_code == 405
