@@ -56,7 +56,8 @@ export class Requests {
   }
 }
 
-function progress({ prompt_tokens: prompt, prefilled_tokens: read, completion_tokens: written }) {
+function progress({ prompt_tokens: prompt, prefilled_tokens: read, completion_tokens: written, compressed_share }) {
+  if (compressed_share !== null) return `${Math.floor(100 * compressed_share)}% scored`;
   return read < prompt ? `${count(read)} of ${count(prompt)} read` : `${count(written)} written`;
 }
 

@@ -52,6 +52,15 @@ def test_metrics_count_what_clients_were_told(tight):
     assert (after["memory_budget_bytes cpu"], after["model_resident target"]) == (5 * 2**20, 1)
 
 
+def test_metrics_count_cache_hits(tight):
+    before = scrape(tight)
+    _, again = (tight.complete([11, 12] * 200, max_tokens=1).json() for _ in range(2))
+    after = scrape(tight)
+    cached_tokens = again["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert after["cached_tokens_total"] - before["cached_tokens_total"] == cached_tokens > 0
+    assert after["cache_hits_total"] - before["cache_hits_total"] == 1
+
+
 def test_a_router_can_read_the_load(tight):
     idle = scrape(tight)
     with tight.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 20}):

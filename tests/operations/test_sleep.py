@@ -1,3 +1,10 @@
+from types import SimpleNamespace
+
+from starlette.applications import Starlette
+from starlette.testclient import TestClient
+
+from api.server.operations import operations_routes
+from engine import Report, Timings, Trouble, Unserved
 from tests.support.server import parkade
 
 
@@ -19,3 +26,14 @@ def test_sleep_gives_the_memory_back_until_a_command_or_a_request_wakes_it(tight
     assert tight.complete(max_tokens=8, temperature=0).json()["choices"] == answer
     assert tight.http.post("/wake").json()["models"][0]["resident"]
     assert tight.http.get("/sleep").status_code == 405
+
+
+def test_waking_while_the_memory_is_taken_is_a_503():
+    async def wake():
+        report = Report(0, 0, 0, (), Timings(0, 0, 0, 0, 0))
+        raise Unserved(Trouble.MEMORY_TAKEN, "it is taken", retry_after_s=10).reporting(report)
+
+    routes = operations_routes(SimpleNamespace(wake=wake), monitor=None, stopping=None)
+    response = TestClient(Starlette(routes=routes)).post("/wake")
+    assert (response.status_code, response.headers["retry-after"]) == (503, "10")
+    assert response.json()["error"]["code"] == "insufficient_memory"
