@@ -1,11 +1,8 @@
 """`parkade bench`."""
 
 import json
-import os
 import statistics
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 
 from rich import box
@@ -13,12 +10,12 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from api.client.connection import DEFAULT_URL, Client
-from api.client.launch import local_server
 from api.client.measure import decode_speed, prefill_speed
+from api.commands import needle
+from api.commands.measured import client_for
 from api.config import values
-from api.config.arguments import Flag, help_text, read_values, what_each_takes
-from api.config.sources import configure, scan_server_arguments
-from api.errors import UsageError
+from api.config.arguments import Flag, help_text, read_values
+from api.config.sources import scan_server_arguments
 
 BENCH_FLAGS = (
     Flag("--url", "URL", values.url, "The server to measure, when no MODEL is given", DEFAULT_URL),
@@ -53,23 +50,15 @@ def usage() -> str:
         "Measure prefill, decode and several clients at once, over HTTP and timed at the client. Given a MODEL, "
         "and any of serve's flags, it starts a server of its own."
     )
-    return help_text("bench [MODEL] [flags]", summary, BENCH_FLAGS)
+    return f"{help_text('bench [MODEL] [flags]', summary, BENCH_FLAGS)}\n\n{needle.usage()}"
 
 
 def run(arguments: Sequence[str]) -> int:
+    if arguments[:1] == ["needle"]:
+        return needle.run(arguments[1:])
     command_line = scan_server_arguments(arguments, BENCH_FLAGS)
     options = Options(**read_values(command_line, BENCH_FLAGS))
-    for_server = [given for given in command_line if given.name not in what_each_takes(BENCH_FLAGS)]
-    if for_server and options.url:
-        raise UsageError(f"--url names a server that is already running, so {for_server[0].where} cannot apply")
-    with ExitStack() as stack:
-        url = options.url or DEFAULT_URL
-        if for_server:
-            for notice in configure(for_server, os.environ).notices:
-                print("parkade:", notice, file=sys.stderr)
-            words = [f"{given.name}={given.text}" if given.text else given.name for given in for_server]
-            url = stack.enter_context(local_server(words)).url
-        client = stack.enter_context(Client(url))
+    with client_for(command_line, BENCH_FLAGS, options.url) as client:
         model, speeds = client.model()["id"], _measure(client, options)
     if options.json:
         print(json.dumps({"model": model} | {name: asdict(speed) for name, speed in speeds.items()}, indent=2))

@@ -19,6 +19,7 @@ from engine.runner import Runner
 from engine.text import Tokenizer
 
 WINDOW_TOKENS = 256  # Every layer's queries and keys are held at once.
+DEPTH_COST = 0.5  # Time grows with depth, so of two heads that are about as good, the earlier is chosen.
 
 
 def calibrate(file: ModelFile, tokenizer: Tokenizer, device: Device, budget: Budget) -> Drafting:
@@ -36,7 +37,8 @@ def calibrate(file: ModelFile, tokenizer: Tokenizer, device: Device, budget: Bud
         pool.release_window()
         pool.release_weights()
         pool.release_standing()
-    heads = sorted(scorer.heads[index] for index in np.argsort(log_ranks, kind="stable")[:HEADS])
+    losses = log_ranks + DEPTH_COST * np.array([head.layer for head in scorer.heads]) / len(searched.taps)
+    heads = sorted(scorer.heads[index] for index in np.argsort(losses, kind="stable")[:HEADS])
     remember(file, heads)
     return Drafting.cut_to(file, heads)
 

@@ -1,7 +1,9 @@
 """A file read through a mapping that does not stay in the resident set."""
 
 import mmap
+import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from engine.files.defects import Defect
@@ -10,7 +12,19 @@ from engine.files.defects import Defect
 FAULT_REACH_BYTES = 2 << 20
 
 
-def map_file(path: Path) -> mmap.mmap:
+class MappedFile(mmap.mmap):
+    path: Path
+    status: os.stat_result
+
+    def has_changed(self) -> bool:
+        """Whether it has been written to. One that is deleted, or replaced by another, can still be read as it was."""
+        with suppress(OSError):
+            if os.path.samestat(now := self.path.stat(), self.status) and now.st_mtime_ns != self.status.st_mtime_ns:
+                return True
+        return self.size() != len(self)
+
+
+def map_file(path: Path) -> MappedFile:
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
         raise Defect("is a directory, not a file")
@@ -19,7 +33,9 @@ def map_file(path: Path) -> mmap.mmap:
     if status.st_size == 0:
         raise Defect("is empty")
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+    data.path, data.status = path, status
+    return data
 
 
 def release(data: mmap.mmap, start: int, stop: int) -> None:

@@ -35,14 +35,9 @@ class ModelFile:
         parts = open_parts(Path(path))
         self.path, self.metadata, self.tensors = parts[0].path, parts[0].metadata, joined_tensors(parts)
         self.mappings = [part.data for part in parts]
-        self._stamps = {part.path: _stamp(part.path) for part in parts}
 
     def has_changed(self) -> bool:
-        """Whether it has been written to. One that is deleted, or replaced by another, can still be read as it was."""
-        if any(data.size() != len(data) for data in self.mappings):
-            return True
-        stamps = ((old, _stamp(path)) for path, old in self._stamps.items())
-        return any(new != old and new[:2] == old[:2] for old, new in stamps)
+        return any(data.has_changed() for data in self.mappings)
 
     def integer(self, key: str, default: int | Default = REQUIRED) -> int | Default:
         return self._get(key, default, "an integer", lambda value: value if type(value) is int else None)
@@ -91,14 +86,6 @@ class ModelFile:
             if (value := accept(found)) is None:
                 raise Defect(f"key {quoted(key)} should be {expected}, not {_describe(found)}")
             return value
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_dev, status.st_ino, status.st_mtime_ns
 
 
 def _array(value: object, kinds: str, dtype: type[np.generic]) -> NDArray[Any] | None:

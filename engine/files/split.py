@@ -3,13 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from mmap import mmap
 from pathlib import Path
 from typing import Self
 
 from engine.files.defects import Defect, blamed_on, quoted
 from engine.files.header import Metadata, Tensor, read_header
-from engine.files.mapped import map_file
+from engine.files.mapped import MappedFile, map_file
 
 PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I | re.A | re.S)
 
@@ -17,7 +16,7 @@ PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<s
 @dataclass(frozen=True)
 class Part:
     path: Path
-    data: mmap
+    data: MappedFile
     metadata: Metadata
     tensors: Mapping[str, Tensor]
 

@@ -148,8 +148,8 @@ class PrefixCache:
         whole = len(list(takewhile(lambda block: block.drafted_tokens == PAGE_TOKENS, hit.blocks)))
         drafted = whole * PAGE_TOKENS + sum(block.drafted_tokens for block in hit.blocks[whole : whole + 1])
         job.drafted_tokens = min(drafted, hit.position)
-        if hit.snapshot:  # A draft may have recurrent state in it too.
-            job.drafted_tokens = hit.snapshot.drafted_tokens if hit.snapshot.drafted_tokens <= drafted else 0
+        if hit.snapshot:  # A draft may have recurrent state in it too, which cannot go back.
+            job.drafted_tokens = hit.snapshot.drafted_tokens * (hit.snapshot.drafted_tokens <= job.drafted_tokens)
         if self.store.snapshot_bytes:
             job.stops = stops_in(job.prompt, job.message_ends, hit.position, hit.parted_at)
         if State.PREFILL not in job.machine.path:
@@ -171,11 +171,7 @@ class PrefixCache:
                 self.store.bring_back(block, own)
                 block.drafted_tokens = drafted
             else:
-                for holding, ours, theirs in zip(job.holdings, own, block.holdings, strict=True):
-                    holding.pages[index : index + 1] = theirs.pages
-                    if ours.pages and drafted > block.drafted_tokens:
-                        ours.pages[0].exchange(theirs.pages[0])
-                block.drafted_tokens = max(block.drafted_tokens, drafted)
+                _share(job, index, block)
                 spare.append(own)
             self._use(job, block)
         self.store.release(spare)
@@ -248,6 +244,20 @@ class PrefixCache:
     def _key(self, job: Job, start: int, stop: int) -> Key:
         stop, known = stop + self._ahead, job.length
         return (*job.tokens(start, stop), *job.surplus[max(start - known, 0) : max(stop - known, 0)])
+
+
+def _share(job: Job, index: int, block: Block) -> None:
+    """Give up one of a job's pages for its twin. They differ only in how far a draft has read, so keep the better."""
+    if (drafted := _drafted_tokens(job, index)) > block.drafted_tokens:
+        if block.users and drafted < PAGE_TOKENS:  # Another's draft may have read further since.
+            job.drafted_tokens = 0
+        else:
+            block.drafted_tokens = drafted
+            for ours, theirs in zip(_page(job, index), block.holdings, strict=True):
+                for page, twin in zip(ours.pages, theirs.pages, strict=True):
+                    page.exchange(twin)
+    for holding, theirs in zip(job.holdings, block.holdings, strict=True):
+        holding.pages[index : index + 1] = theirs.pages
 
 
 def _page(job: Job, index: int) -> list[Holding]:

@@ -47,7 +47,7 @@ def test_the_chunk_shrinks_to_fit_and_the_trace_says_so_once(model):
 
 
 def test_the_youngest_is_preempted_and_is_then_exempt_from_the_queues_limits(model):
-    simulation = scene(model, memory_mib=8, queue_timeout=0.5, max_queue=0)
+    simulation = scene(model, memory_mib=8, queue_timeout=0.5, max_queue=0, no_draft=True)
     older, younger = (simulation.submit(100, 500, stops=False) for _ in range(2))
     simulation.finish()
     assert path(older) == "IDLE PARKED PREFILL DECODING REPARK DONE"
@@ -93,7 +93,7 @@ def test_the_queue_is_bounded_and_its_refusal_says_when_to_return(model):
 
 
 def test_a_request_that_waits_too_long_is_refused(model):
-    simulation = scene(model, max_running=1, queue_timeout=1.0)
+    simulation = scene(model, max_running=1, queue_timeout=1.0, no_draft=True)
     simulation.submit(10, 200, stops=False)
     late = simulation.submit(10, 5)
     simulation.finish()

@@ -68,7 +68,7 @@ class Coach(Proposer):
 class Rig:
     def __init__(self, target, *devices, placement=None, coach=None, pace=None, **settings):
         """`coach` is given the proposer, and returns another."""
-        self.settings = EngineSettings(model=str(target), **settings)
+        self.settings = EngineSettings(model=str(target), **{"no_prefix_cache": True} | settings)
         self.model, self.trace, self.promised, self.now_s = open_model(self.settings), [], False, 0.0
         division = Division(self.model, (placement or Placement()).site_of)
         self.pools = [

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from mmap import mmap
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from engine.files.convert.checkpoint import reading
 from engine.files.defects import Defect, quoted
-from engine.files.mapped import map_file, release
+from engine.files.mapped import MappedFile, map_file, release
 
 LENGTH_BYTES = 8
 TABLE_LIMIT_BYTES = 100_000_000  # The format's own limit.
@@ -31,7 +30,7 @@ class Entry(msgspec.Struct):
 
 @dataclass(frozen=True)
 class StoredTensor:
-    data: mmap
+    data: MappedFile
     offset: int
     dtype: str
     shape: tuple[int, ...]
@@ -72,7 +71,7 @@ def read_tensors(folder: Path, files: Iterable[str]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_table(data: mmap) -> Iterator[tuple[str, StoredTensor]]:
+def _read_table(data: MappedFile) -> Iterator[tuple[str, StoredTensor]]:
     data_start = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
     if data_start > TABLE_LIMIT_BYTES:
         pointer = data[:23] == b"version https://git-lfs"
@@ -91,6 +90,6 @@ def _read_table(data: mmap) -> Iterator[tuple[str, StoredTensor]]:
         yield name, StoredTensor(data, data_start + start, entry.dtype, entry.shape)
 
 
-def _require_length(data: mmap, size_bytes: int) -> None:
+def _require_length(data: MappedFile, size_bytes: int) -> None:
     if len(data) < size_bytes:
         raise Defect(f"cut short: it needs {size_bytes:,} bytes, but has {len(data):,}")

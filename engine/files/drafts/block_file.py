@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from mmap import mmap
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +11,7 @@ import numpy as np
 from engine.errors import ModelFileError
 from engine.files.defects import Defect, quoted
 from engine.files.header import Tensor
+from engine.files.mapped import MappedFile
 from engine.files.model_file import ModelFile
 
 ARCHITECTURE = "dflash"
@@ -32,7 +32,7 @@ class BlockDraftFile(ModelFile):
     `target_depth` and `sample_from_anchor`."""
 
     def __init__(
-        self, path: Path, mappings: Sequence[mmap], settings: Mapping[str, object], tensors: Mapping[str, Tensor]
+        self, path: Path, mappings: Sequence[MappedFile], settings: Mapping[str, object], tensors: Mapping[str, Tensor]
     ) -> None:
         """`settings` lack the architecture's prefix, and are None where they were not given."""
         refuse_dflash_2(*settings, *tensors)

@@ -1,0 +1,1 @@
+"""A benchmark of prompt compression: facts planted in long texts, and whether they survive."""

@@ -1,0 +1,32 @@
+"""BM25, which needs no model. Where it does as well as the drafter, a case proves little."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+SATURATION, LENGTH_WEIGHT = 1.2, 0.75
+
+
+def kept_by_bm25(parts: Sequence[str], question: str, ratio: float) -> list[str]:
+    """The best sentences, up to this share of the characters."""
+    sentences = [each for part in parts for each in re.split(r"(?<=[.?!])\s+(?=[A-Z])", part)]
+    bags, asked = [Counter(_words(each)) for each in sentences], set(_words(question))
+    holders = Counter(word for bag in bags for word in asked & bag.keys())
+    rarity = {word: math.log(1 + (len(bags) - count + 0.5) / (count + 0.5)) for word, count in holders.items()}
+    mean_length = sum(bag.total() for bag in bags) / len(bags)
+
+    def score(bag: Counter[str]) -> float:
+        damping = SATURATION * (1 - LENGTH_WEIGHT + LENGTH_WEIGHT * bag.total() / mean_length)
+        return sum(rarity[word] * bag[word] / (bag[word] + damping) for word in asked & bag.keys())
+
+    kept, left_chars = [], ratio * sum(map(len, parts))
+    for _, sentence in sorted(zip(map(score, bags), sentences, strict=True), key=lambda pair: -pair[0]):
+        if len(sentence) <= left_chars:
+            kept.append(sentence)
+            left_chars -= len(sentence)
+    return kept
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())

@@ -1,0 +1,80 @@
+"""One case, from making its prompt to judging the reply."""
+
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from api.client.connection import Client
+from api.errors import CommandError
+from api.needle import haystacks
+from api.needle.cases import KINDS
+from api.needle.control import kept_by_bm25
+
+TOKENS_PER_DECOY = 1024
+MOST_DECOYS = 128
+ANSWER_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Trial:
+    kind: str
+    length_tokens: int  # As asked.
+    source_tokens: int
+    kept_tokens: int
+    survived: bool
+    survived_bm25: bool
+    answered: bool
+    first_token_s: float
+    full_first_token_s: float | None  # With compression off, if that was tried too.
+
+
+def run_trial(
+    client: Client, kind: str, length_tokens: int, ratio: float, rng: random.Random, prose: list[str], *, full: bool
+) -> Trial:
+    planted = KINDS[kind](rng, min(max(length_tokens // TOKENS_PER_DECOY, 2), MOST_DECOYS))
+    parts = haystacks.stretch(haystacks.code() if kind == "code" else prose, 6 * length_tokens, rng)
+    facts = [*planted.decoys, *planted.needles]
+    parts = _cut_to(client, parts, length_tokens - len(client.tokenize("\n\n".join(facts))))
+    for fact in facts:
+        parts.insert(rng.randrange(len(parts) + 1), fact)
+
+    prompt = "\n\n".join([*parts, planted.question])
+    first_token_s, answer, parkade = _ask(client, prompt, prefill_compression="always", prefill_keep_ratio=ratio)
+    if not (compression := parkade.get("compression")):
+        raise CommandError(f"{ratio:g} of {length_tokens} tokens is too little to keep, so nothing was compressed")
+    kept, by_bm25 = "\n".join(compression["kept"]), "\n".join(kept_by_bm25(parts, planted.question, ratio))
+    return Trial(
+        kind,
+        length_tokens,
+        compression["source_tokens"],
+        compression["kept_tokens"],
+        survived=all(needle in kept for needle in planted.needles),
+        survived_bm25=all(needle in by_bm25 for needle in planted.needles),
+        answered=planted.answer.lower() in answer.lower(),
+        first_token_s=first_token_s,
+        full_first_token_s=_ask(client, prompt, prefill_compression="off")[0] if full else None,
+    )
+
+
+def _cut_to(client: Client, parts: list[str], tokens: int) -> list[str]:
+    """The first so many, by the server's own count."""
+    while (counted := len(client.tokenize(text := "\n\n".join(parts)))) > tokens and len(parts) > 1:
+        excess_chars = len(text) * (counted - tokens) / counted
+        while excess_chars > 0 and len(parts) > 1:
+            excess_chars -= len(parts.pop()) + 2
+    return parts
+
+
+def _ask(client: Client, prompt: str, **fields: object) -> tuple[float, str, dict[str, Any]]:
+    """The seconds to the first token, the answer, and the server's report."""
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": ANSWER_TOKENS, "temperature": 0}
+    body |= {"logprobs": True, "cache_prompt": False, "return_kept": True, **fields}
+    sent, first_token_s, answer = time.perf_counter(), None, ""
+    with client.stream("/v1/chat/completions", body) as chunks:
+        for chunk in chunks:
+            [choice] = chunk["choices"]
+            if first_token_s is None and (choice["logprobs"] or choice["finish_reason"]):
+                first_token_s = round(time.perf_counter() - sent, 3)
+            answer += choice["delta"].get("content") or ""
+    return first_token_s or 0.0, answer, chunk["parkade"]
