@@ -1,14 +1,33 @@
 """What the sampler asks of anything that limits an answer's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from engine.units import ceil_div
 
 Mask = NDArray[np.uint32]  # Token t is allowed if bit t % 32 of word t // 32 is set.
 
 
 class Constraint(Protocol):
     def mask(self, output: Sequence[int], drafted: Sequence[int]) -> Mask | None:
-        """What may follow an answer so far and these guesses after it. None allows every token."""
+        """What may follow an answer so far and these guesses after it. None allows every token.
+
+        It depends on these tokens alone, so drafts and preemption cannot change it. Between calls `output` only grows.
+        """
+
+    def gave_up(self, output: Sequence[int]) -> bool:
+        """Whether it ended this answer, which it could follow no further, before the answer was whole."""
+
+
+def mask_of(tokens: Iterable[int], vocabulary_size: int) -> Mask:
+    mask = np.zeros(ceil_div(vocabulary_size, 32), np.uint32)
+    for token in tokens:
+        mask[token // 32] |= 1 << token % 32
+    return mask
+
+
+def allows(mask: Mask, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)

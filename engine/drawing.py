@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.constraint import Mask
 from engine.programs.batch import Adjustment, Draw
 from engine.request import Logprob
 from engine.scheduling.job import Job
@@ -17,13 +18,18 @@ class Draws:
     def __init__(self) -> None:
         self.draws: list[Draw] = []
         self.adjustments: list[Adjustment] = []
+        self.masks: list[Mask] = []
 
     def add(self, job: Job, row: int, drafted: Sequence[int] = ()) -> None:
         """For the token that would follow, had the job already given these drafted ones."""
         first, how = len(self.adjustments), job.sampling
         self.adjustments += _adjustments(job, drafted)
         filters = (how.temperature, min(how.top_k, 2**31 - 1), how.top_p, how.min_p)
-        self.draws.append(Draw(job.seed, row, *filters, first, len(self.adjustments) - first))
+        draw = Draw(job.seed, row, *filters, first, len(self.adjustments) - first)
+        if job.constraint and (mask := job.constraint.mask(job.output, drafted)) is not None:
+            draw = draw._replace(mask=len(self.masks))
+            self.masks.append(mask)
+        self.draws.append(draw)
 
 
 def logprob_of(logits: NDArray[np.float32], token: int, top: int) -> Logprob:

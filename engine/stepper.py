@@ -55,7 +55,7 @@ class Stepper:
                 if rows == job.unread:
                     draws.add(job, first_row + rows - 1)
             first_row += len(feeds[-1].tokens)
-        return self._runner.batches(feeds, draws.draws, draws.adjustments)
+        return self._runner.batches(feeds, draws.draws, draws.adjustments, draws.masks)
 
     def _pick(self, job: Job, shape: Shape, output: int, token: int) -> Pick:
         if job.top_logprobs is None:

@@ -13,6 +13,7 @@ from engine.backends.cuda.modules import (
     experts_module,
     weights_module,
 )
+from engine.constraint import mask_of
 from engine.files.blocks import BLOCK_TYPES, Q4_K
 from engine.programs.batch import Adjustment, Batch
 from engine.programs.builder import Builder
@@ -92,6 +93,7 @@ def run_model(device, head_dim):
         rig.run(rig.batch(streams[:1], 0, 131, outputs=0))
         batch = rig.batch(streams, 300, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, adjustment_count=1)
         batch.adjustments.append(Adjustment(3, 1.1, -0.5))
+        batch.draws[1], batch.masks = batch.draws[1]._replace(mask=0), [mask_of(range(0, 100, 3), 100)]
         rig.run(batch)
         rig.step(("tree", range(62)))
         rig.step(("tree", range(5), [-1, 0, 0, 1, 2]))

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from engine.backends.cuda.footprint import INPUT_BYTES
+from engine.constraint import mask_of
 from engine.programs.batch import Adjustment, Draw
 from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Rows
@@ -81,3 +83,40 @@ def test_the_first_of_equals_is_the_greedy_pick(device):
 def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary(device, value, temperature):
     case = sampling([[value] * 21, [0, value, 1] * 7], 2, temperature=temperature, top_k=3, top_p=0.5)
     assert all(0 <= pick < 21 for pick in run_on(device, *case).ravel())
+
+
+def masked(case, allowed):
+    """The case with a set of tokens, or None, for each draw. The masks lie in the reverse order."""
+    _, _, inputs, batch = case
+    [rows] = inputs
+    batch.masks = [mask_of(tokens or (), rows.width) for tokens in reversed(allowed)]
+    for row, tokens in enumerate(allowed):
+        batch.draws[row] = batch.draws[row]._replace(mask=len(allowed) - 1 - row if tokens else -1)
+    return case
+
+
+@pytest.mark.parametrize("size", [17, 64, 1003])
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 2, "top_p": 0.9, "min_p": 0.1}], ids=str)
+@pytest.mark.parametrize("adjustments", [[], [Adjustment(5, 1.3, 50)]], ids=["plain", "biased"])
+def test_each_row_is_masked_before_the_filters(device, size, settings, adjustments):
+    rng = np.random.default_rng(size)
+    allowed = [None, [size - 1], *(rng.choice(size, count).tolist() for count in range(1, 19))]
+    case = masked(sampling(2 * Weights().normal(20, size), 20, adjustments, **settings), allowed)
+    picks, expected = beside_oracle(device, *case)
+    np.testing.assert_array_equal(picks, expected)
+    assert all(pick in tokens for pick, tokens in zip(picks.ravel()[1:], allowed[1:], strict=True))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_mask_holds_whatever_the_logits(device, value, temperature):
+    case = sampling([[value] * 21, [0, value, 1] * 7], 2, temperature=temperature, top_k=3, top_p=0.5)
+    assert {*run_on(device, *masked(case, [[4, 19]] * 2)).ravel()} <= {4, 19}
+
+
+def test_more_masks_than_a_card_has_room_for(device):
+    *_, batch = case = masked(sampling(np.zeros(1024), 2, temperature=0), [[7], [900]])
+    unused = INPUT_BYTES // batch.masks[0].nbytes
+    batch.masks = [mask_of([0], 1024)] * unused + batch.masks
+    batch.draws = [draw._replace(mask=unused + draw.mask) for draw in batch.draws]
+    assert run_on(device, *case).ravel().tolist() == [7, 900]

@@ -76,6 +76,7 @@ class CpuDevice(HostDevice):
                 np.array(batch.visits, np.int32),
                 np.array(batch.draws, DRAW),
                 np.array(batch.adjustments, ADJUSTMENT),
+                np.array(batch.masks, np.uint32),
             )
             counts = (len(batch.rows), len(batch.runs), len(batch.draws))
             self._step = abi.Step(*(array.ctypes.data for array in self._inputs), *counts, self._threads)

@@ -10,7 +10,7 @@ from engine.backends.device import Bindings
 from engine.programs.batch import ADJUSTMENT, DRAW, ROW, Batch
 from engine.units import round_up
 
-STEP = struct.Struct("6Q4i")
+STEP = struct.Struct("7Q4i")
 
 
 class Inputs:
@@ -21,7 +21,7 @@ class Inputs:
     def send(self, bindings: Bindings, batch: Batch) -> None:
         """Queue one copy, which puts the Step at the start of its lease. The previous step must have landed.
 
-        What does not fit the lease (millions of penalised tokens, say) is read by the kernels from pinned memory.
+        What does not fit the lease (the masks of a wide tree, say) is read by the kernels from pinned memory.
         """
         assert bindings.inputs is not None
         leases = bindings.addresses()
@@ -32,6 +32,7 @@ class Inputs:
             np.array(batch.draws, DRAW),
             np.array([page.address for page in batch.pages], np.uint64),
             np.array(batch.adjustments, ADJUSTMENT),
+            np.array(batch.masks, np.uint32),
         )
         packed, spans = bytearray(STEP.size) + leases.tobytes(), []
         copied_bytes = len(packed)

@@ -22,6 +22,9 @@ def sample(logits: NDArray[Any], draw: Draw, batch: Batch) -> int:
     logits = logits.copy()
     for token, penalty, shift in batch.adjustments[draw.first_adjustment :][: draw.adjustment_count]:
         logits[token] = (logits[token] / penalty if logits[token] > 0 else logits[token] * penalty) + shift
+    if draw.mask >= 0:
+        allowed = np.unpackbits(batch.masks[draw.mask].view(np.uint8), count=len(logits), bitorder="little")
+        logits = np.where(allowed, np.fmax(logits, np.finfo(np.float32).min), -np.inf)
     if draw.temperature == 0:
         return int(logits.argmax())
     odds = (np.exp((logits.astype(np.float64) - logits.max()) / draw.temperature) * CERTAIN_ODDS).astype(np.int64)

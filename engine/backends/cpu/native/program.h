@@ -60,6 +60,7 @@ typedef struct {
     int32_t top_k;
     float top_p, min_p;
     int32_t first_adjustment, adjustment_count;
+    int32_t mask;  // Or -1, if every token is allowed.
 } Draw;
 
 typedef struct {
@@ -75,6 +76,7 @@ typedef struct {
     const int32_t *visits;
     const Draw *draws;
     const Adjustment *adjustments;
+    const uint32_t *masks;  // Each has a bit for every token, in whole words.
     int32_t row_count, run_count, draw_count, threads;
 } Step;
 

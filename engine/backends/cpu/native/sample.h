@@ -7,6 +7,8 @@
 //   Checked: against `sample` in the oracle.
 #pragma once
 
+#include <float.h>
+
 #include "vector.h"
 
 enum { CERTAIN_ODDS = 1 << 30 };
@@ -77,6 +79,14 @@ static int draw_token(const Draw *draw, int position, float *logits, int size) {
     return best;  // Only if the logits are not numbers.
 }
 
+// An allowed token stays above all the others, even if its logit is not a finite number.
+static void apply_mask(const uint32_t *mask, float *logits, int size) {
+    for (int token = 0; token < size; token++) {
+        float kept = logits[token] > -FLT_MAX ? logits[token] : -FLT_MAX;
+        logits[token] = mask[token / 32] >> token % 32 & 1 ? kept : -INFINITY;
+    }
+}
+
 static void sample(const Op *op, const Step *step, int output) {
     const Draw *draw = &step->draws[output];
     int size = op->x_width;
@@ -88,6 +98,7 @@ static void sample(const Op *op, const Step *step, int output) {
         float penalised = logit > 0 ? logit / adjustment.penalty : logit * adjustment.penalty;
         logits[adjustment.token] = penalised + adjustment.shift;
     }
+    if (draw->mask >= 0) apply_mask(step->masks + (size_t)draw->mask * ceil_div(size, 32), logits, size);
     int32_t *picks = resolve(step, op->out);
     picks[output] = draw_token(draw, step->rows[draw->row].position, logits, size);
 }

@@ -2,10 +2,11 @@
 //   Shapes:  logits and work [draws, vocabulary]; out one i32 for each draw. The logits are left as they are.
 //   Work:    a block for each draw. Odds are integers, 2^30 for the likeliest token, so their sums are exact in any
 //            order. Each filter is a floor on the odds, found ten bits at a time. A random number then picks a token.
-//   Limit:   one multiprocessor's path to the cache: one pass over the row if greedy, and at most twelve.
+//   Limit:   one multiprocessor's path to the cache: one pass over the row if greedy, and at most thirteen.
 //   Checked: against `sample` in the oracle.
 constexpr int BIN_BITS = 10, BINS = 1 << BIN_BITS, SAMPLE_THREADS = BINS, SAMPLE_WARPS = SAMPLE_THREADS / WARP;
 constexpr int CERTAIN_ODDS = 1 << 3 * BIN_BITS;
+constexpr float LOWEST_FLOAT = -3.402823466e38f;
 
 // Output number `position` of a SplitMix64 generator, in [0, 1).
 DEV double uniform(u64 seed, int position) {
@@ -90,6 +91,14 @@ DEV int token_at(const int* odds, int size, int floor, double share) {
     return first;
 }
 
+// An allowed token stays above all the others, even if its logit is not a finite number.
+DEV void apply_mask(const u32* mask, const float* logits, float* masked, int size) {
+    for_each<SAMPLE_THREADS>(logits, size, [&](int token, float logit) {
+        masked[token] = mask[token / 32] >> token % 32 & 1 ? fmaxf(logit, LOWEST_FLOAT) : minus_infinity();
+    });
+    __syncthreads();
+}
+
 KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
     int output = blockIdx.x, size = op.x_width;
     if (output >= step->draw_count) return;
@@ -105,6 +114,10 @@ KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
             logit = (logit > 0 ? logit / adjustment.penalty : logit * adjustment.penalty) + adjustment.shift;
         }
         __syncthreads();
+    }
+    if (draw.mask >= 0) {
+        apply_mask(step->masks + (i64)draw.mask * ceil_div(size, 32), logits, work, size);
+        logits = work;
     }
 
     float top_logit;

@@ -51,6 +51,7 @@ struct Draw {
     int top_k;
     float top_p, min_p;
     int first_adjustment, adjustment_count;
+    int mask;  // Or -1, if every token is allowed.
 };
 
 struct Adjustment {
@@ -66,6 +67,7 @@ struct Step {
     const Draw* draws;
     u8* const* pages;
     const Adjustment* adjustments;
+    const u32* masks;  // Each has a bit for every token, in whole words.
     int row_count, run_count, draw_count, unused;
 };
 
