@@ -27,7 +27,8 @@ class Reply:
         self._error: Unserved | None = None
         self.decided = anyio.Event()  # It has begun, or it never will.
         self.over = anyio.Event()  # Every job has ended.
-        self._end_tokens = frozenset() if request.ignore_eos else tokenizer.end_tokens
+        has_grammar = request.form is not None and request.form.has_grammar  # It allows nothing after its end.
+        self._end_tokens = frozenset() if request.ignore_eos and not has_grammar else tokenizer.end_tokens
         self._events: deque[Event] = deque()
         self._news: anyio.Event | None = None
 
@@ -44,6 +45,7 @@ class Reply:
                 top_logprobs=request.top_logprobs,
                 draft_budget=request.draft_budget,
                 uses_cache=request.cache_prompt,
+                constraint=request.constraint() if request.constraint else None,
             )
             self._answers[job] = Answer(request, tokenizer, index)
         self.jobs = list(self._answers)
@@ -117,7 +119,8 @@ class Reply:
     def ended(self, job: Job) -> None:
         assert job.exit is not None
         if job.exit.event is Move.FINISHED:
-            self._events += self._answers[job].end(is_cut=job.exit.cause == "length")
+            gave_up = job.constraint is not None and job.constraint.gave_up(job.output)
+            self._events += self._answers[job].end(is_cut=job.exit.cause == "length" or gave_up)
         self._error = self._error or job.exit.error
         self._open_jobs -= 1
         if not self._open_jobs:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.chat.form import AnswerForm
+from engine.constraint import Constraint
 
 CompressionMode = Literal["off", "auto", "always"]
 Messages = Sequence[Mapping[str, Any]]
@@ -54,6 +55,7 @@ class Request:
     prefill_keep_ratio: float | None = None
     return_kept: bool = False  # Whether to report the text that compression kept.
     form: AnswerForm | None = None  # Without one, an answer is only text.
+    constraint: Callable[[], Constraint] | None = None  # Makes one for each answer.
 
 
 @dataclass(frozen=True)

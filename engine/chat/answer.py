@@ -2,14 +2,10 @@
 
 from dataclasses import replace
 
-from engine.chat.form import TAGS
 from engine.chat.reader import CallEnd, Part, Reader
+from engine.chat.spelling import tag_tokens
 from engine.request import Delta, Event, Finish, Logprob, Request
 from engine.text import Stops, TextStream, Tokenizer
-
-
-def tag_tokens(tokenizer: Tokenizer) -> dict[str, int]:
-    return {tag: tokenizer.specials.tokens[tag] for tag in TAGS if tag in tokenizer.specials.tokens}
 
 
 class Answer:

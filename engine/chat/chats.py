@@ -3,18 +3,26 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from threading import Lock
+from typing import TYPE_CHECKING
 
+from engine.chat.budget import ReasoningBudget
 from engine.chat.conversation import Chat, Tool
 from engine.chat.form import THINK, AnswerForm, CallForm
 from engine.chat.history import template_inputs
+from engine.chat.spelling import Spelling
 from engine.chat.traits import Traits, traits_of
-from engine.chat.variables import template_variables
+from engine.chat.variables import reasoning_budget, template_variables
+from engine.constraint import Constraint
 from engine.errors import BadRequest
 from engine.files import ModelFile
 from engine.request import Messages, Request, Source
 from engine.settings import EngineSettings
 from engine.text import ChatTemplate, Tokenizer
 from engine.text.allowance import Runaway
+
+if TYPE_CHECKING:
+    from engine.chat.guidance import Guidance
 
 _TAIL_TOKENS = 16  # Enough for an opening tag and the space after it, however they are spelled.
 
@@ -23,20 +31,25 @@ class Chats:
     def __init__(self, file: ModelFile, tokenizer: Tokenizer, settings: EngineSettings) -> None:
         self.template = ChatTemplate(file, tokenizer, settings.chat_template_file)
         self._tokenizer, self._settings = tokenizer, settings
+        self._spelling = Spelling(tokenizer)
+        self._guidance: Guidance | None = None
+        self._guidance_lock = Lock()
 
     def request(self, request_id: str, chat: Chat) -> Request:
         """With all that follows from the chat; the caller replaces the rest. Blocks; raises BadRequest."""
-        callable_tools = _callable_tools(chat)
+        tools = _callable_tools(chat)
+        has_held_calls = chat.tool_choice == "required" or any(tool.strict for tool in tools.values())
         messages = [{"role": message.role, "content": message.content} for message in chat.messages]
         traits, encode, prompt = self._render(chat, messages)
         tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:])
         form = AnswerForm(
             reasons=traits.reasons,
             starts_in_thought=traits.reasons and tail.rstrip().endswith(THINK),
-            tools=callable_tools,
+            tools=tools,
             calls=traits.calls or CallForm.TAGGED_JSON,
             parallel_calls=chat.parallel_calls,
-            is_json=chat.schema is not None,
+            is_json=chat.schema is not None and chat.tool_choice != "required",
+            has_grammar=chat.schema is not None or has_held_calls,
         )
         return Request(
             id=request_id,
@@ -44,11 +57,26 @@ class Chats:
             starts_text=True,
             source=Source(messages, encode, has_tools=bool(chat.tools)),
             form=form if form.reasons or form.tools or form.is_json else None,
+            constraint=self._constraint(request_id, chat, form),
         )
 
     @cached_property
     def _traits(self) -> Traits:
         return traits_of(self.template)
+
+    def _constraint(self, request_id: str, chat: Chat, form: AnswerForm) -> Callable[[], Constraint] | None:
+        grammar = self._load_guidance().compile(request_id, chat, form) if form.has_grammar else None
+        budget_tokens = reasoning_budget(chat, self._settings)
+        if budget_tokens is None or not form.reasons:
+            return grammar
+        return lambda: ReasoningBudget(budget_tokens, form, self._spelling, grammar() if grammar else None)
+
+    def _load_guidance(self) -> "Guidance":
+        from engine.chat.guidance import Guidance
+
+        with self._guidance_lock:  # Or every request of a first burst would build its own tables.
+            self._guidance = self._guidance or Guidance(self._spelling)
+            return self._guidance
 
     def _render(self, chat: Chat, messages: Messages) -> tuple[Traits, Callable[[Messages], list[int]], list[int]]:
         """Each time that the template fails, less is asked of it."""

@@ -86,11 +86,11 @@ class Tokenizer:
             tokens.append(self.eos)
         return tokens
 
-    def encode_parts(self, parts: Iterable[str | int], *, add_bos: bool) -> list[int]:
-        """Encode special tokens and the plain text between them. BOS is added only if the file asks for it too."""
+    def encode_parts(self, parts: Iterable[str | int], *, add_bos: bool, add_space: bool = True) -> list[int]:
+        """Encode special tokens and the plain text between them. BOS and spaces are added only if the file asks too."""
         tokens: list[int] = []
         paused_at = time.monotonic()
-        for run in self._runs(parts):
+        for run in self._runs(parts, " " if add_space and self.adds_space_prefix else ""):
             tokens.extend(map(self._shared_ints.__getitem__, run))
             if time.monotonic() - paused_at > _PAUSE_EVERY_S:
                 time.sleep(_PAUSE_S)
@@ -119,16 +119,15 @@ class Tokenizer:
             prefixed = self.adds_space_prefix and not ordinary
         return data.decode(errors="replace")
 
-    def _runs(self, parts: Iterable[str | int]) -> Iterator[list[int]]:
+    def _runs(self, parts: Iterable[str | int], prefix: str) -> Iterator[list[int]]:
         for part in parts:
             for item in self._added_words.split(part) if isinstance(part, str) else [part]:
                 if isinstance(item, int):
                     yield [item]
                 else:
-                    yield from (self._scheme.encode(well_formed(chunk)) for chunk in self._chunks(item))
+                    yield from (self._scheme.encode(well_formed(chunk)) for chunk in self._chunks(item, prefix))
 
-    def _chunks(self, text: str) -> Iterator[str]:
-        prefix = " " if self.adds_space_prefix else ""
+    def _chunks(self, text: str, prefix: str) -> Iterator[str]:
         start = 0
         while start < len(text):
             limit = start + MAX_CHUNK_CHARS
