@@ -8,6 +8,7 @@ from engine.chat.form import CALL, END_CALL, END_FUNCTION, END_PARAMETER, FUNCTI
 from engine.chat.json_text import copy_value, escaped, mended, read_value
 from engine.chat.parameters import Schema, properties_of, typed, types_of
 from engine.chat.scanner import Malformed, Reading, Scanner, Sink
+from engine.text.tokenizer import well_formed
 
 _NAME = re.compile(r"[^<>\n]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -39,14 +40,14 @@ class CallReader:
         yield from scanner.expect("{")
         while True:
             yield from scanner.space()
-            key = json.loads((yield from self._string()))
+            key = yield from self._string()
             if key not in (*_ARGUMENT_KEYS, *_OTHER_KEYS):
                 raise Malformed
             yield from scanner.space()
             yield from scanner.expect(":")
             yield from scanner.space()
             if key == "name":
-                members[key] = self._checked(json.loads((yield from self._string())), is_tagged)
+                members[key] = self._checked((yield from self._string()), is_tagged)
             elif key in _ARGUMENT_KEYS and "name" in members and (yield from scanner.sees("{")):
                 self._begin(members["name"])
                 yield from copy_value(scanner, self._arguments)
@@ -63,7 +64,7 @@ class CallReader:
     def _give_whole(self, name: str | None, arguments: str) -> None:
         """For arguments that came before the name, inside a string, or not at all."""
         if arguments.startswith('"'):
-            arguments = mended(json.loads(arguments)) or ""
+            arguments = mended(_unquoted(arguments)) or ""
         if name is None or not arguments.startswith("{"):
             raise Malformed
         self._begin(name)
@@ -119,7 +120,7 @@ class CallReader:
     def _string(self) -> Reading[str]:
         if not (yield from self._scanner.sees('"')):
             raise Malformed
-        return (yield from read_value(self._scanner))
+        return _unquoted((yield from read_value(self._scanner)))
 
     def _checked(self, name: str, is_tagged: bool) -> str:
         """A tagged call of an unknown tool is still a call: the client's complaint is how the model finds out."""
@@ -133,3 +134,7 @@ class CallReader:
         yield from self._scanner.space()
         if not (yield from self._scanner.take(closer)):
             self._scanner.at = len(self._scanner.text) if self._scanner.ran_out else start
+
+
+def _unquoted(string: str) -> str:
+    return well_formed(json.loads(string))

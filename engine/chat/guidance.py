@@ -30,6 +30,11 @@ _COMPLAINT = re.compile(
 _MAX_QUOTED_CHARS = 300
 _REMEMBERED_GRAMMARS = 1024
 _TOO_COMPLEX = "it is too complex to compile; use fewer references, members or patterns"
+_PLAIN_WORDS = {
+    "NoExtension": "no answer can meet it",
+    "oneOf constraints": "the options of a oneOf may overlap; use anyOf",
+    "panic": _TOO_COMPLEX,
+}
 
 
 class Guidance:
@@ -119,5 +124,5 @@ def _complaint(matcher: LLMatcher) -> tuple[int | None, str]:
     complaint = _COMPLAINT.match(matcher.get_error())
     assert complaint is not None
     line, reason = complaint.groups()
-    plainly = {"NoExtensionBias": "no answer can meet it", "panic": _TOO_COMPLEX}.get(reason.partition(":")[0], reason)
+    plainly = next((words for start, words in _PLAIN_WORDS.items() if reason.startswith(start)), reason)
     return int(line) if line else None, " ".join(plainly[:_MAX_QUOTED_CHARS].split())

@@ -179,6 +179,7 @@ def nested(depth):
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"type": "array", "items": {"const": "x" * 2**20}}, "would be over 1"),
         ({"type": "string", "pattern": "a?" * 501}, "1,000 characters"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "use anyOf"),
         (nested(200), "recursion limit"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

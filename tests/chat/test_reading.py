@@ -124,6 +124,7 @@ def test_arguments_are_given_out_as_they_come(form):
         (TAGGED, f"Wait.\n{written(TAGGED)}\nDone.", [("text", "Wait."), *call("{}"), ("text", "\nDone.")]),
         (TAGGED, '<tool_call>{"arguments": {"n": 1}, "name": "f"}</tool_call>', call('{"n": 1}')),
         (TAGGED, '<tool_call>{"name": "f", "arguments": "{\\"n\\": 1}"}</tool_call>', call('{"n": 1}')),
+        (TAGGED, '<tool_call>{"name": "f", "arguments": "{\\"s\\": \\"\\ud800\\"}"}', call('{"s": "\ufffd"}')),
         (TAGGED, '<tool_call>{"name": "other"}</tool_call>', call("{}", "other")),
         (TAGGED, '<tool_call>{"name": "f", "arguments": {"b": True,}', call('{"b": true}')),
         (TAGGED, '<tool_call>{"name":"f","arguments":{"s":"a\n\\d\\u12"}}', call('{"s": "a\\n\\\\d\\\\u12"}')),
