@@ -8,8 +8,8 @@ import msgspec
 
 from api.config.settings import Settings
 from api.dialects.content import ContentReader
-from api.dialects.failures import Failure
-from engine import Engine, Event, Report, Request, Sampling
+from api.dialects.failures import Failure, invalid
+from engine import BadRequest, Engine, Event, Report, Request, Sampling
 
 Json = dict[str, object]
 
@@ -56,6 +56,12 @@ class Dialect:
     read: Callable[[bytes, str, Served], Call]  # From a body and a request id. Blocks; raises BadRequest.
     error_body: Callable[[Failure], object]
     prompt_field: str  # The field to blame when a prompt is too long.
+    schema_field: str = "response_format"
+
+    def refusal(self, error: BadRequest) -> Failure:
+        """The engine knows fields by their names in chat completions, and the client by its own dialect's."""
+        own_names = {"messages": self.prompt_field, "response_format": self.schema_field}
+        return invalid(BadRequest(own_names.get(error.field or "", error.field), str(error)))
 
 
 def data_event(payload: object) -> bytes:

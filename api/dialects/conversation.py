@@ -100,7 +100,7 @@ class ConversationBody(GenerationBody, kw_only=True):
         budgets = (budget_tokens, self.reasoning_budget, self.thinking_budget_tokens)
         budget_tokens = next((budget for budget in budgets if budget is not None), None)
         choice = self.tool_choice if isinstance(self.tool_choice, ToolChoice) else ToolChoice(self.tool_choice)
-        mode, required_tool = _resolve(choice, tools)
+        mode, required_tool = _resolve(choice)
         return Chat(
             messages=messages,
             tools=tools,
@@ -114,16 +114,12 @@ class ConversationBody(GenerationBody, kw_only=True):
         )
 
 
-def _resolve(choice: ToolChoice, tools: Sequence[Tool]) -> tuple[Literal["auto", "none", "required"], str | None]:
+def _resolve(choice: ToolChoice) -> tuple[Literal["auto", "none", "required"], str | None]:
     if name := (choice.function or choice).name:
-        if all(tool.name != name for tool in tools):
-            raise BadRequest("tool_choice", f"tool_choice names {name!r:.80}, which is not a function in tools")
         return "required", name
     if choice.type in ("function", "tool"):
         raise BadRequest("tool_choice", "tool_choice must give the tool's name")
     mode = _MODES.get(choice.type or "auto")
     if mode is None:
         raise lacking("tool_choice", f"{choice.type!r:.40}, only auto, none, required or one function")
-    if mode == "required" and not tools:
-        raise BadRequest("tool_choice", "tool_choice requires a call, but tools has no function")
     return mode, None

@@ -121,4 +121,4 @@ def _message(turn: Turn, blocks: dict[str, ContentBlock], contents: ContentReade
     return Message(turn.role, "\n".join(texts), "\n".join(thoughts), tuple(calls))
 
 
-MESSAGES = Dialect(read, error_body, prompt_field="messages")
+MESSAGES = Dialect(read, error_body, prompt_field="messages", schema_field="output_config.format")

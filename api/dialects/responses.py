@@ -130,4 +130,4 @@ def _turn(items: dict[str, Item], toolbox: Toolbox, contents: ContentReader) -> 
     return Message("assistant", "\n".join(texts), "\n".join(thoughts), tuple(calls))
 
 
-RESPONSES = Dialect(read, error_body, prompt_field="input")
+RESPONSES = Dialect(read, error_body, prompt_field="input", schema_field="text.format")

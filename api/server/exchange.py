@@ -35,7 +35,7 @@ class Exchange:
         try:
             call = await self.intake.parse(Request(scope, receive), read)
         except BadRequest as error:
-            await self._failure(failures.invalid(error))(scope, receive, send)
+            await self._failure(self.dialect.refusal(error))(scope, receive, send)
             return
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
@@ -53,7 +53,7 @@ class Exchange:
             log.warning("client_stalled", request_id=call.request.id, waited_s=self.served.settings.send_timeout)
             return
         except BadRequest as error:
-            failure = failures.invalid(error)
+            failure = self.dialect.refusal(error)
         except Unserved as error:
             failure = failures.unserved(error, self.dialect.prompt_field)
         await self._failure(failure)(scope, _never_receive, send)
