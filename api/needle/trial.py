@@ -2,6 +2,7 @@
 
 import random
 import time
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,12 +59,9 @@ def run_trial(
 
 
 def _cut_to(client: Client, parts: list[str], tokens: int) -> list[str]:
-    """The first so many, by the server's own count."""
-    while (counted := len(client.tokenize(text := "\n\n".join(parts)))) > tokens and len(parts) > 1:
-        excess_chars = len(text) * (counted - tokens) / counted
-        while excess_chars > 0 and len(parts) > 1:
-            excess_chars -= len(parts.pop()) + 2
-    return parts
+    """The fewest, from the first on, that have this many tokens by the server's own count."""
+    count = bisect_left(range(len(parts)), tokens, key=lambda count: len(client.tokenize("\n\n".join(parts[:count]))))
+    return parts[:count]
 
 
 def _ask(client: Client, prompt: str, **fields: object) -> tuple[float, str, dict[str, Any]]:

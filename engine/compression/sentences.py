@@ -10,7 +10,7 @@ MOST_CHARS = 1200  # and only a line longer than this at a space, or failing tha
 _SENTENCE_END = re.compile(
     r"""
     (?<!\b[A-Z]) (?<!\b[DMS]r) (?<!\bMrs) (?<!\bMs) (?<!\bSt) [.!?…]
-        ["'”’)\]]{0,3} (?: [ \t\r]{0,8}\n+ | (?=\ +[^a-z\ ]) )
+        ["'”’)\]]{0,3} (?: (?:[ \t\r]{0,8}\n)+ | (?=\ +[^a-z\ ]) )
     | [。！？] [」』”]? \n*
     | \n (?:[ \t\r]{0,80}\n)+
     """,

@@ -17,9 +17,9 @@ def stops_in(prompt: Sequence[int], message_ends: Collection[int], start: int, p
     last = ends.pop() if ends and len(prompt) - ends[-1] <= MOST_CLOSING_TOKENS else len(prompt) - 1
     if last <= start or last < LEAST_POSITION:
         return []
-    stops = [last]
-    for position in (parted_at, *ends[:1] * (start == 0), *ends[-1:]):
-        if start < position < last and all(abs(position - other) >= LEAST_GAP_TOKENS for other in (start, *stops)):
+    stops = [last, *[parted_at] * (start + LEAST_GAP_TOKENS <= parted_at < last)]
+    for position in (*ends[:1] * (start == 0), *ends[-1:]):
+        if all(abs(position - other) >= LEAST_GAP_TOKENS for other in (start, *stops)):
             stops.append(position)
     return sorted(stops)
 

@@ -106,7 +106,7 @@ def test_a_client_that_leaves_in_mid_body_is_no_error(one_slot):
 
 def test_a_stalled_upload_times_out_and_the_next_large_body_gets_its_turn(one_slot):
     with socket.create_connection(("127.0.0.1", one_slot.http.base_url.port), timeout=30) as stalled:
-        stalled.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: 2000000\r\n\r\n" + b" " * 2**20)
+        stalled.sendall(b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 2000000\r\n\r\n" + b" " * 2**20)
         assert one_slot.complete(max_tokens=1, padding=" " * 2**20).status_code == 200
         assert stalled.recv(12) == b"HTTP/1.1 408"
 

@@ -117,7 +117,7 @@ def test_a_fatal_error_ends_open_streams_and_the_server_restarts_on_its_socket(m
 def test_a_signal_after_a_fatal_error_stops_the_server_for_good(model, card, faults):
     with serve(model, env=card) as server, socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as slow:
         # An unfinished request keeps the old process saying its farewells until the signal has come.
-        slow.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n")
+        slow.sendall(b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 2\r\n\r\n")
         faults.fail_launch()
         assert server.complete(**GREEDY).status_code == 500
         server.process.terminate()

@@ -35,6 +35,7 @@ def real(tmp_path_factory):
         "27B": stand_ins.QWEN36_27B.write(folder, header_only=True),
         "DFlash": drafts.write_sparse_checkpoint(folder / "dflash", drafts.QWEN36_27B),
         "Bonsai": bonsai.write(folder, header_only=True),
+        "drafter": stand_ins.QWEN3_0_6B.write(folder, header_only=True),
         "DSpark": folder / "dspark.gguf",
     }
 
@@ -50,6 +51,7 @@ def items_of(result, state="DECODING", device="cuda:0"):
 
 def test_f1_the_limit_allocates_nothing(real):
     flags = ["--bin", "X", "--budget", 16, "--fa-window", 0, "--prompt-tokens", 16_904]
+    flags += ["--prefill-compression", "auto", "--prefill-drafter", real["drafter"], "--prefill-threshold", "32K"]
     result = plan_27b(real, *flags, "--max-ctx", 200_000)
     assert result["fits"] and result["draft_width"] == 16
     assert result["phases"] == plan_27b(real, *flags, "--max-ctx", 20_000)["phases"]
@@ -108,6 +110,23 @@ def test_f13_deep_in_a_quantised_cache_the_widest_width_that_fits_is_granted(rea
     assert narrow["draft_width"] == 12 and clamped["draft_width"] == 15  # Both are steps of 16 rows.
     parked = plan_27b(real, *flags, "--budget", 12)
     assert parked["fits"] and parked["draft_width"] == 0
+
+
+@pytest.mark.parametrize("ratio", [0.05, 0.02])
+def test_f5_the_27b_its_draft_and_a_drafter_take_128k_tokens(real, ratio):
+    flags = ["--prefill-drafter", real["drafter"], "--prefill-keep-ratio", ratio, "--prompt-tokens"]
+    result = plan_27b(real, *flags, 131_068)
+    assert result["fits"] and result["peak_bytes"] <= 22 * GIB and result["draft_width"] == 15
+    assert result["kept_tokens"] == int(ratio * 131_068)
+    assert [each["state"] for each in result["phases"][:3]] == ["COMPRESSING", "PREFILL", "DECODING"]
+    assert not plan_27b(real, *flags, 131_068, "--prefill-compression", "off")["fits"]
+
+
+def test_f10_on_12_gb_the_target_gives_way_to_scoring_that_is_the_same_at_any_length(real):
+    flags = ["--prefill-drafter", real["drafter"], "--memory", "11GiB", "--memory", "cpu=32GiB", "--prompt-tokens"]
+    short, long = (plan_27b(real, *flags, tokens) for tokens in (20_000, 131_068))
+    assert long["fits"] and items_of(long, "COMPRESSING") == items_of(short, "COMPRESSING")
+    assert 0 < items_of(long)["target"] - items_of(long, "COMPRESSING")["target"] < GIB
 
 
 def test_plan_says_at_what_depth_the_draft_stops_fitting(real):

@@ -21,6 +21,7 @@ from engine.speculation.speculator import Speculator
 from engine.stepper import Stepper
 from engine.turns import Turns
 from statemachine import Machine
+from tests.support.models import EOS
 
 GREEDY = Sampling(temperature=0)
 
@@ -75,7 +76,7 @@ class Rig:
             MemoryPool(Ledger("rig", 2**40, each.footprint.granule_bytes), division, each.footprint, site)
             for site, each in enumerate(devices)
         ]
-        self.parts = Assembly(division, self.pools, self.settings, self._log, lambda: 0.0)
+        self.parts = Assembly(division, self.pools, self.settings, self._log, lambda: 0.0, host_budget_bytes=2**30)
         self.scheduler, self.runner = self.parts.scheduler, Runner(division, self.pools, devices)
         proposer = (coach or (lambda same: same))(proposer_for(self.runner))
         self.stepper = Stepper(
@@ -105,7 +106,9 @@ class Rig:
 
     def submit(self, prompt, max_tokens, sampling=GREEDY, **options):
         options |= {"prompt": list(prompt), "max_tokens": max_tokens, "sampling": sampling}
-        job = Job(owner=self, machine=Machine("rig", 0.0), seed=len(prompt), top_logprobs=1, **options)
+        job = Job(
+            owner=self, message_ends={EOS}, machine=Machine("rig", 0.0), seed=len(prompt), top_logprobs=1, **options
+        )
         self.scheduler.submit([job])
         return job
 
