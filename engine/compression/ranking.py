@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain, zip_longest
 
 LEADS = 3  # The best few sentences are followed up.
 MOST_LINKED = 3  # A word in more sentences than this links none of them.
@@ -11,34 +12,27 @@ MOST_LINKS = 2  # For each lead.
 _WORD = re.compile(r"\w{4,}")
 
 
-def ranked(by_score: Sequence[int], sentence: Callable[[int], str]) -> Iterator[int]:
-    """By score, but with the sentences that share a rare word with one of the best straight after those.
+def ranked(by_score: Sequence[int], sentence: Callable[[int], str]) -> list[int]:
+    """By score. But after the leads, every other place goes to a sentence that shares a rare name with one of them.
 
     A question that takes two facts resembles only the first, which then names what the second is about.
     """
-    leads = by_score[:LEADS]
-    sought = set().union(*(_words(sentence(index)) for index in leads))
-    places: dict[str, list[int]] = {word: [] for word in sought}
+    leads = {index: _names(sentence(index)) for index in by_score[:LEADS]}
+    places: dict[str, list[int]] = {name: [] for names in leads.values() for name in names}
     for index in by_score:
-        for word in sought.intersection(_WORD.findall(sentence(index))):
-            if len(places[word]) <= MOST_LINKED:
-                places[word].append(index)
+        for name in places.keys() & _WORD.findall(sentence(index)):
+            places[name].append(index)
 
-    first = dict.fromkeys(leads)
-    for lead in leads:
-        links: Counter[int] = Counter()
-        for word in _words(sentence(lead)):
-            if len(places[word]) <= MOST_LINKED and _is_name(word):
-                links.update(index for index in places[word] if index not in first)
-        first |= dict.fromkeys(index for index, _ in links.most_common(MOST_LINKS))
-    yield from first
-    yield from (index for index in by_score if index not in first)
+    links = []
+    for names in leads.values():
+        mentions = (index for name in names if len(places[name]) <= MOST_LINKED for index in places[name])
+        links += [index for index, _ in Counter(each for each in mentions if each not in leads).most_common(MOST_LINKS)]
+    in_turn = chain.from_iterable(zip_longest(links, by_score[LEADS:]))
+    return [index for index in dict.fromkeys([*leads, *in_turn]) if index is not None]
 
 
-def _words(text: str) -> list[str]:
-    return list(dict.fromkeys(_WORD.findall(text)))
-
-
-def _is_name(word: str) -> bool:
-    """In a short text most words are rare. Those of names, numbers and identifiers are the ones that mean something."""
-    return not (word.isalpha() and word.islower())
+def _names(text: str) -> list[str]:
+    """Proper nouns, numbers and identifiers. In a short text most other words are rare too, and mean nothing by it."""
+    first = len(text) - len(text.lstrip())
+    words = (found for found in _WORD.finditer(text) if not found[0].isalpha() or found.start() > first)
+    return list(dict.fromkeys(found[0] for found in words if not (found[0].isalpha() and found[0].islower())))

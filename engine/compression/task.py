@@ -116,7 +116,7 @@ class Task(Compression):
         return kept
 
     def _fail(self, reason: str) -> None:
-        self.error = Unserved(Trouble.FAULT, f"the prompt could not be compressed: {reason}")
+        self.error = Unserved(Trouble.COMPRESSION_FAILED, f"the prompt could not be compressed: {reason}")
 
 
 def _joined(text: str, spans: list[tuple[int, int]]) -> str:

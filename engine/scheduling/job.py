@@ -77,6 +77,7 @@ class Job:
     compressing: Compression | None = None  # Until it is done. Meanwhile `prompt_tokens` is only a bound.
 
     prompt_tokens: int = field(init=False)
+    source_tokens: int = field(init=False)  # Before any compression.
     asked_tokens: int | None = field(init=False)
     output: list[int] = field(default_factory=list)
     output_counts: Counter[int] = field(default_factory=Counter)
@@ -95,7 +96,8 @@ class Job:
     draft: DraftUse = field(default_factory=lambda: DraftUse(0, 0))
 
     def __post_init__(self) -> None:
-        self.prompt_tokens, self.asked_tokens = len(self.prompt), self.max_tokens
+        self.prompt_tokens = self.source_tokens = len(self.prompt)
+        self.asked_tokens = self.max_tokens
 
     @property
     def length(self) -> int:

@@ -1,12 +1,10 @@
-"""The queue, and the admission of every step.
+"""The admission of every step.
 
 A turn of the loop is `plan`, `held` once the plan's leases have memory behind them, and then `land`; or `starve` or
 `fault` if the turn went wrong. It is a step, or a transfer of cached state that must come before one. Jobs may be
 submitted and dismissed at any time, but no lease returns during a turn.
 """
 
-import math
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,17 +13,16 @@ from engine.memory.pool import Holding, MemoryPool
 from engine.memory.transfer import Transfer
 from engine.prefixes.cache import PrefixCache
 from engine.prefixes.store import Demand
-from engine.programs.operands import PAGE_TOKENS
 from engine.request import DraftUse
 from engine.scheduling.arrival import Arrival
 from engine.scheduling.fitting import Fitting
 from engine.scheduling.job import Exit, Job, Pick, Step
 from engine.scheduling.parking import Parking
+from engine.scheduling.queue import Queue
 from engine.scheduling.trace import Trace
 from engine.settings import EngineSettings
 from statemachine import Event, State
 
-MOST_RETRY_AFTER_S = 60  # Some clients give up at once when told to wait longer.
 MEMORY_RETRY_AFTER_S = 10
 
 
@@ -43,13 +40,12 @@ class Scheduler:
         self._pools, self._arrival, self._fitting, self._parking = pools, arrival, fitting, parking
         self._cache, self._settings, self._trace = cache, settings, trace
         self.running: list[Job] = []  # Oldest first, counting from a job's first admission.
-        self.waiting: deque[Job] = deque()  # The preempted, oldest first; then the rest, as they arrived.
+        self._queue = Queue(settings)
+        self.waiting = self._queue.jobs
         self._turn: Step | Transfer | None = None
-        self._holding = False  # The head of the queue is waiting for memory.
         self._starved = False  # Another program has memory that the ledger counts on.
         self._closed = False
         self._clamps: dict[str, int] = {}  # Those of the last step, so that only changes are traced.
-        self._typical_run_s = 1.0
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Queue all the jobs of one request, or refuse them all."""
@@ -60,13 +56,15 @@ class Scheduler:
                 width = self._settings.budget * self._settings.speculates
                 requested = width if job.draft_budget is None else job.draft_budget
                 job.draft = DraftUse(requested, requested * self._settings.speculates)
-            self._check_queue()
+            if self._closed:
+                raise _shutting_down()
+            self._queue.check_room_for(jobs, len(self.running))
         except Unserved as error:
             error.__traceback__ = None  # Its frames hold the whole request.
             for job in jobs:
                 self._finish(job, Exit(Event.REFUSED, error.trouble, error))
         else:
-            self.waiting += jobs
+            self.waiting.extend(jobs)
 
     def dismiss(self, job: Job, why: Exit) -> None:
         """End a job, or send it back to the queue. Its first reason to leave is the one that counts."""
@@ -84,7 +82,8 @@ class Scheduler:
     def time_out(self, jobs: Sequence[Job]) -> None:
         """A request has used up its time in the queue. One that has been admitted meanwhile goes on."""
         if not jobs[0].owner.promised and all(job.machine.state is State.IDLE for job in jobs):
-            error = self._busy(f"no room came free within {self._settings.queue_timeout:g} s (--queue-timeout)")
+            message = f"no room came free within {self._settings.queue_timeout:g} s (--queue-timeout)"
+            error = self._queue.busy(message, len(self.running))
             for job in jobs:
                 self.dismiss(job, Exit(Event.REFUSED, "queue_timeout", error))
 
@@ -110,9 +109,10 @@ class Scheduler:
 
     def held(self) -> None:
         """The memory is really there, so newcomers can be promised an answer."""
-        for job in self.running if isinstance(self._turn, Step) else ():
-            assert isinstance(self._turn, Step)
-            if job.compressing and job.machine.state is State.PARKED and self._turn.scoring:
+        if not isinstance(step := self._turn, Step):
+            return
+        for job in self.running:
+            if job.compressing and job.machine.state is State.PARKED and step.scoring:
                 self._trace.move(job, Event.DRAFTER_READY)
                 job.owner.started()
             elif not job.compressing and job.machine.state in (State.PARKED, State.COMPRESSING):
@@ -222,27 +222,17 @@ class Scheduler:
         return self._parking.make_way(step, self._fitting.demand(step, readers), self.running[0], starved=self._starved)
 
     def _admit(self) -> None:
-        self._holding = False
-        while self.waiting and len(self.running) < self._settings.max_running:
-            self._grant_if_compressed(job := self._next_in_line())
-            if any(_is_reading_for(other, job) for other in self.running):
-                return
+        self._queue.is_held = False
+        while job := self._queue.next_in_line(self.running):
+            self._grant_if_compressed(job)
             if self.running and (self._starved or not self._fitting.has_room_for([*self.running, job])):
-                self._holding = True
+                self._queue.is_held = True
                 return
             self.waiting.remove(job)
             self.running.append(job)
             job.holdings, job.may_resume = [Holding() for _ in self._pools], job.uses_cache
             self._trace.note("admit", job, prompt_tokens=job.prompt_tokens, max_tokens_granted=job.max_tokens)
             self._trace.move(job, Event.ADMITTED)
-
-    def _next_in_line(self) -> Job:
-        """Requests start in the order they came. But one with many answers lets others start before its next."""
-        head = self.waiting[0]
-        if State.PARKED in head.machine.path:  # It was preempted, and is older than all who wait.
-            return head
-        busy = {job.owner for job in self.running}
-        return next((job for job in self.waiting if job.owner not in busy), head)
 
     def _grant(self, job: Job) -> None:
         if compression := job.compressing:
@@ -314,8 +304,7 @@ class Scheduler:
                 self.waiting.appendleft(job)
             else:
                 self._starved = False
-                run_s = job.machine.seconds_in[State.PREFILL] + job.machine.seconds_in[State.DECODING]
-                self._typical_run_s += (run_s - self._typical_run_s) / 4
+                self._queue.learn_from(job)
                 self._finish(job, why)
 
     def _finish(self, job: Job, why: Exit) -> None:
@@ -325,25 +314,6 @@ class Scheduler:
             self._trace.note("refuse", job, cause=why.cause, message=str(why.error), **why.error.details)
         self._trace.move(job, why.event, why.cause)
         job.owner.ended(job)
-
-    def _check_queue(self) -> None:
-        if self._closed:
-            raise _shutting_down()
-        queued = len({job.owner for job in self.waiting if not job.owner.promised})
-        about_to_start = 0 if self._holding and self.waiting else self._settings.max_running - len(self.running)
-        if queued >= self._settings.max_queue + about_to_start:
-            raise self._busy(f"the queue is full: {queued} requests are waiting (--max-queue)")
-
-    def _busy(self, message: str) -> Unserved:
-        next_free_s = self._typical_run_s / max(len(self.running), 1)
-        return Unserved(Trouble.BUSY, message, retry_after_s=min(max(math.ceil(next_free_s), 1), MOST_RETRY_AFTER_S))
-
-
-def _is_reading_for(other: Job, job: Job) -> bool:
-    """Whether another answer to the same prompt is still reading it, so that this one need not."""
-    if other.owner is not job.owner or other.machine.state is State.DECODING:
-        return False
-    return job.compressing is not None or (job.uses_cache and other.prompt is job.prompt and job.length > PAGE_TOKENS)
 
 
 def _shutting_down() -> Unserved:

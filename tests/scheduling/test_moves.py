@@ -8,7 +8,8 @@ from engine import EngineSettings, MemoryLimit, Trouble, plan
 from engine.memory.footprint import Footprint
 from engine.memory.ledger import Ledger
 from engine.programs.program import Shape
-from engine.units import MIB
+from engine.scheduling import queue
+from engine.units import GIB, MIB
 from statemachine import State
 from tests.simulation.world import Simulation
 
@@ -90,6 +91,38 @@ def test_the_queue_is_bounded_and_its_refusal_says_when_to_return(model):
     for client in clients[5:]:
         error = client.jobs[0].exit.error
         assert (path(client), error.trouble, error.retry_after_s) == ("IDLE REJECTED", Trouble.BUSY, 1)
+
+
+def test_the_text_that_waits_is_bounded_but_answers_share_theirs(model, monkeypatch):
+    monkeypatch.setattr(queue, "MOST_QUEUED_TOKENS", 1000)
+    simulation = scene(model, max_running=1)
+    assert simulation.submit(1500, 1).jobs[0].exit is None, "one may always wait"
+    simulation.turn()
+    clients = [simulation.submit(400, 1, choices=3) for _ in range(3)]
+    assert [client.jobs[0].exit and client.jobs[0].exit.error.trouble for client in clients] == [
+        None,
+        None,
+        Trouble.BUSY,
+    ]
+    simulation.finish()
+
+
+def test_a_preempted_request_reads_nothing_twice_if_the_host_has_room(hybrid):
+    settings = EngineSettings(model="", no_draft=True)
+    simulation = Simulation(hybrid, settings, Ledger("card", 11 * MIB, 4096), host_budget_bytes=64 * MIB)
+    clients, rows, run = [simulation.submit(100, 500, stops=False) for _ in range(2)], [], simulation.device.run
+    simulation.device.run = lambda program, bindings, batch: (rows.extend(batch.rows), run(program, bindings, batch))
+    simulation.finish()
+    assert events(simulation, "preempt") and len(rows) == sum(client.jobs[0].length - 1 for client in clients)
+
+
+def test_a_short_chat_does_not_wait_for_100k_tokens_on_the_27b(large):
+    simulation = Simulation(large, EngineSettings(model=""), Ledger("card", 23 * GIB, 2 * MIB))
+    long, _ = simulation.submit(100_000, 1), simulation.turn()
+    short = simulation.submit(50, 20, stops=False)
+    while not short.endings:
+        simulation.turn()
+    assert path(short).endswith("DONE") and 512 < long.jobs[0].stored < 3000
 
 
 def test_a_request_that_waits_too_long_is_refused(model):

@@ -8,7 +8,10 @@ import pytest
 from engine.errors import Trouble
 from engine.memory.pages import PagePool
 from engine.memory.pool import MemoryPool
+from engine.memory.transfer import Transfer
+from engine.prefixes.store import Store
 from engine.scheduling import fitting, sharing
+from engine.scheduling.scheduler import Scheduler
 from engine.stepper import Stepper
 from statemachine import TRANSITIONS, State
 from tests.simulation.devices import FakeBuffer
@@ -55,6 +58,11 @@ def any_step_will_do(self, jobs, **state):
     return sharing.share(jobs, 32), 32
 
 
+def only_while_idle(self, job, why, dismiss=Scheduler.dismiss):
+    if why.cause != "client_left" or self._turn is None:
+        dismiss(self, job, why)
+
+
 def pages_alone(self, holdings):
     self.pages.release([page for held in holdings for page in held.pages])
 
@@ -81,13 +89,25 @@ def test_a_planted_bug_in_recurrent_state_is_caught(hybrid, monkeypatch, name, f
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "complaint"),
     [
-        (PagePool, "release", lambda self, pages: None, "pages leaked"),
+        (PagePool, "release", lambda self, pages: None, "pages leaked|kv was not admitted"),
         (FakeBuffer, "copy_from", lambda *arguments: None, "the answer changed"),
         (fitting.Fitting, "largest", any_step_will_do, "was not admitted"),
         (fitting, "share", newest_prompt_only, "the oldest request does not advance"),
         (Stepper, "_needs_sequel", lambda *arguments: False, "the answer changed"),
+        (Scheduler, "dismiss", only_while_idle, "a cancel was lost"),
+        (Transfer, "run", lambda self: None, "the answer changed"),
+        (Store, "make_room", lambda *arguments: None, "was not admitted"),
     ],
-    ids=["leaked pages", "lost copy", "skipped admission", "starvation", "no rollback"],
+    ids=[
+        "leaked pages",
+        "lost copy",
+        "skipped admission",
+        "starvation",
+        "no rollback",
+        "lost cancel",
+        "lost transfer",
+        "no eviction",
+    ],
 )
 def test_a_planted_bug_is_caught(model, monkeypatch, owner, name, fault, complaint):
     monkeypatch.setattr(owner, name, fault)

@@ -45,7 +45,7 @@ class FakeCompression(Compression):
         self.simulation.mishap("launch")
         self.windows -= 1
         if not self.windows and self.fails:
-            self.error = Unserved(Trouble.FAULT, "no scores")
+            self.error = Unserved(Trouble.COMPRESSION_FAILED, "no scores")
         elif not self.windows:
             self.prompt, self.use = self.result, CompressionUse(20 * len(self.result), len(self.result))
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from engine.programs.program import Shape
+from engine.programs.program import Purpose, Shape
 from engine.request import Sampling
 from tests.support.drafting import Rig
 from tests.support.models import EOS, IM_START
@@ -59,9 +59,9 @@ def test_three_conversations_alternate_on_a_card_that_holds_one(files, cuda, tmp
     options = {"draft": str(files[draft]), "budget": 3, "ubatch_size": 32}
     with Rig(target, cuda, no_prefix_cache=False, **options) as rig, Rig(target, cuda, **options) as plain:
         [pool], seen, seen_plainly = rig.pools, rig.watch_draft(), plain.watch_draft()
-        shapes = [Shape(32, 1), Shape(4, 4, 1), *rig.model.draft.shapes(1)]
+        shapes = [Shape(32, 1), Shape(4, 4, Purpose.VERIFY), *rig.model.draft.shapes(1)]
         pool.ledger.budget_bytes = sum(pool.cost(1, 3, pool.dearest(shapes), with_draft=True).values())
-        assert pool.shortfall(2, 3, Shape(1, 1), with_draft=True), "it would hold two"
+        assert pool.shortfall(2, 3, pool.dearest(shapes), with_draft=True), "it would hold two"
 
         histories = [words(70, seed) for seed in range(3)]
         for turn in range(2):
@@ -73,4 +73,4 @@ def test_three_conversations_alternate_on_a_card_that_holds_one(files, cuda, tmp
                     assert cached[0].cached_tokens >= len(history) - 1
                 history[:] = [*prompt, *cached[0].output]
                 ask(rig, seen, [*words(30, 10 * turn + number + 3), *OPENING], max_tokens=1)  # For a title.
-        assert rig.events("evict", to="host") and not rig.events("evict", to="nowhere")
+        assert len(rig.events("evict", to="host")) >= 6 and not rig.events("evict", to="nowhere")
