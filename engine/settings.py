@@ -55,6 +55,7 @@ class EngineSettings:
     chat_template_file: str | None = None
     chat_template_kwargs: Mapping[str, object] = field(default_factory=dict, hash=False)
     reasoning_budget: int | None = None  # Tokens. By default, no limit.
+    raw_reasoning: bool = False
     max_running: int = 16
     max_queue: int = 256
     queue_timeout: float = 240.0  # Seconds; under the 300 after which common clients give up.

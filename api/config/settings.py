@@ -159,8 +159,8 @@ FLAGS = (
     Flag("--prefill-threshold", "N", values.count(0), "With `auto`, prompts longer than this are compressed", "16384"),
     Flag("--prefill-keep-ratio", "X", values.within(ranges.KeepRatio), "The most of a long text that is kept", "0.05"),
     Flag("--no-prefix-cache", "", values.switch, "Read every prompt from its start"),
-    Flag("--cache-ram", "SIZE", _cache_ram, "The most cached state that the host takes from a card",
-         "what its budget has room for"),
+    Flag("--cache-ram", "SIZE", _cache_ram, "The most cached state in the host's memory",
+         "half the host's budget"),
     Flag("--sleep-idle-seconds", "TIME", _unless_off(values.seconds(0.01), "never", "-1", "0"),
          "Park everything after this long idle", "never"),
 
@@ -168,6 +168,7 @@ FLAGS = (
     Flag("--chat-template-kwargs", "JSON", _json_object, "Variables for the template, as a JSON object"),
     Flag("--reasoning-budget", "N", _unless_off(values.count(0), "-1"), "The most tokens of reasoning; 0 is none",
          "no limit"),
+    Flag("--raw-reasoning", "", values.switch, "Leave reasoning in the text, with its tags"),
     Flag("--images", "POLICY", values.one_of("refuse", "omit"), "`refuse` a request with images, or `omit` them",
          "refuse"),
 

@@ -90,7 +90,7 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Ignored("-ngld --spec-draft-ngl", "a draft is all on one device", unless={"0": ("--draft-device", "cpu")}),
     Ignored("--draft-feature-mirror", "a draft keeps no features", Takes.NOTHING),
     Ignored("--cache-reuse -ctxcp --ctx-checkpoints", "the prefix cache takes whatever memory is idle"),
-    Ignored("--reasoning-format", "reasoning is always sent in a field of its own"),
+    Ignored("--reasoning-format", "reasoning has a field of its own", unless={"none": ("--raw-reasoning", "")}),
     Lacking("--chat-template", "built-in chat templates, only --chat-template-file"),
     Lacking("-n --predict --n-predict", "server-wide output limit", off=("-1",)),
     Lacking("-s --seed", "server-wide seed", off=("-1",)),

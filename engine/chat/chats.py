@@ -42,14 +42,17 @@ class Chats:
         messages = [{"role": message.role, "content": message.content} for message in chat.messages]
         traits, encode, prompt = self._render(chat, messages)
         tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:])
+        has_grammar = chat.schema is not None or has_held_calls
+        has_budget = reasoning_budget(chat, self._settings) is not None
+        reasons = traits.reasons and (not self._settings.raw_reasoning or has_grammar or has_budget)
         form = AnswerForm(
-            reasons=traits.reasons,
-            starts_in_thought=traits.reasons and tail.rstrip().endswith(THINK),
+            reasons=reasons,
+            starts_in_thought=reasons and tail.rstrip().endswith(THINK),
             tools=tools,
             calls=traits.calls or CallForm.TAGGED_JSON,
             parallel_calls=chat.parallel_calls,
             is_json=chat.schema is not None and chat.tool_choice != "required",
-            has_grammar=chat.schema is not None or has_held_calls,
+            has_grammar=has_grammar,
         )
         return Request(
             id=request_id,

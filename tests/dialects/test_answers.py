@@ -104,6 +104,11 @@ def test_b17_each_block_stops_before_the_next_starts(server):
     assert [event["type"] for event in (events[0], *events[-2:])] == ["message_start", "message_delta", "message_stop"]
 
 
+def test_reasoning_can_be_left_in_the_text(model):
+    with serve(model, "--reasoning-format", "none") as raw:
+        assert raw.chat("#3").json()["choices"][0]["message"]["content"] == "Before.<think>Hmm.</think>After."
+
+
 def test_one_call_at_a_time(route):
     if isinstance(route, Messages):
         fields = {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}

@@ -12,7 +12,7 @@ def lower(program: Program) -> ctypes.Array[Op]:
     records = (Op * len(program.ops))(*(record(program, op) for op in program.ops))
     for each, waits in zip(records, _must_wait(program), strict=True):
         each.waits = waits
-    return records
+    return type(records).from_buffer_copy(records)  # ctypes keeps five times its size in notes on how it was made.
 
 
 def _must_wait(program: Program) -> Iterator[bool]:

@@ -1,28 +1,66 @@
 // Rows as the file has them, into the panels of layout.h.
 //   Shapes:  source [rows, columns]; target has room for whole panels, and its padding is left as it is (zero).
-//   Work:    one thread, a panel's block at a time, which stays in the first-level cache.
-//   Limit:   one load and one store for each field.
+//   Work:    one thread, a panel's block at a time. Fields are moved 16 bytes of each row at once, as a square that is
+//            transposed in registers. A float type's whole row counts as one block.
+//   Limit:   memory bandwidth, since unparking is mostly this.
 //   Checked: through every product and embedding test.
 #include <string.h>
 
 #include "layout.h"
 
+enum { SQUARE_BYTES = 16 };
+
+typedef uint16_t Halves __attribute__((vector_size(SQUARE_BYTES)));
+typedef uint32_t Words __attribute__((vector_size(SQUARE_BYTES)));
+
+#if defined(__clang__)
+#define SHUFFLE(type, a, b, ...) (Words) __builtin_shufflevector((type)(a), (type)(b), __VA_ARGS__)
+#else
+#define SHUFFLE(type, a, b, ...) (Words) __builtin_shuffle((type)(a), (type)(b), (type){__VA_ARGS__})
+#endif
+
+// Dealing the first half of the rows with the second, once for each bit of a row's number, transposes them.
+INLINE void transpose_square(const uint8_t *source, size_t row_bytes, uint8_t *target, int size) {
+    int side = SQUARE_BYTES / size;
+    Words rows[8], dealt[8];
+    UNROLL for (int row = 0; row < side; row++) memcpy(&rows[row], source + row * row_bytes, SQUARE_BYTES);
+    UNROLL for (int bit = 1; bit < side; bit *= 2) {
+        UNROLL for (int row = 0; row < side / 2; row++) {
+            Words a = rows[row], b = rows[row + side / 2];
+            dealt[2 * row] =
+                size == 4 ? SHUFFLE(Words, a, b, 0, 4, 1, 5) : SHUFFLE(Halves, a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+            dealt[2 * row + 1] =
+                size == 4 ? SHUFFLE(Words, a, b, 2, 6, 3, 7) : SHUFFLE(Halves, a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+        }
+        UNROLL for (int row = 0; row < side; row++) rows[row] = dealt[row];
+    }
+    UNROLL for (int field = 0; field < side; field++)
+        memcpy(target + field * size * PANEL_ROWS, &rows[field], SQUARE_BYTES);
+}
+
+// The bytes from `from` to `to` of each row, in fields of this size.
+INLINE void move_fields(const uint8_t *source, size_t row_bytes, uint8_t *target, int rows, size_t from, size_t to,
+                        int size) {
+    for (; rows == PANEL_ROWS && size > 1 && from + SQUARE_BYTES <= to; from += SQUARE_BYTES)
+        for (int row = 0; row < PANEL_ROWS; row += SQUARE_BYTES / size)
+            transpose_square(source + row * row_bytes + from, row_bytes, target + from * PANEL_ROWS + row * size, size);
+    for (; from < to; from += size)
+        for (int row = 0; row < rows; row++)
+            memcpy(target + from * PANEL_ROWS + row * size, source + row * row_bytes + from, size);
+}
+
 INLINE void interleave_rows(Format format, const uint8_t *source, uint8_t *target, int rows, int columns) {
     size_t row_bytes = panel_bytes(format, columns) / PANEL_ROWS;
-    for (int first = 0; first < rows; first += PANEL_ROWS, source += PANEL_ROWS * row_bytes) {
-        int count = least(PANEL_ROWS, rows - first);
-        for (size_t block = 0; block < row_bytes; block += format.block_bytes)
-            for (int at = 0, size; at < format.block_bytes; at += size) {
-                size = at >= format.halves_from && at < format.halves_to ? least(2, format.halves_to - at) : 4;
-                const uint8_t *field = source + block + at;
-                if (size == 1)
-                    for (int row = 0; row < count; row++) target[row] = field[row * row_bytes];
-                else if (size == 2)
-                    for (int row = 0; row < count; row++) memcpy(target + 2 * row, field + row * row_bytes, 2);
-                else
-                    for (int row = 0; row < count; row++) memcpy(target + 4 * row, field + row * row_bytes, 4);
-                target += size * PANEL_ROWS;
-            }
+    for (int first = 0; first < rows; first += PANEL_ROWS) {
+        int count = least(PANEL_ROWS, rows - first), short_size = least(2, format.halves_to - format.halves_from);
+        if (format.block_weights == 1) move_fields(source, row_bytes, target, count, 0, row_bytes, format.block_bytes);
+        for (size_t at = 0; format.block_weights > 1 && at < row_bytes; at += format.block_bytes) {
+            size_t halves_from = at + format.halves_from, halves_to = at + format.halves_to;
+            move_fields(source, row_bytes, target, count, at, halves_from, 4);
+            move_fields(source, row_bytes, target, count, halves_from, halves_to, short_size);
+            move_fields(source, row_bytes, target, count, halves_to, at + format.block_bytes, 4);
+        }
+        source += PANEL_ROWS * row_bytes, target += PANEL_ROWS * row_bytes;
     }
 }
 
