@@ -104,7 +104,8 @@ def _kept_tokens(parts: Assembly, settings: EngineSettings, prompt_tokens: int, 
     policy = Policy(parts.arrival, settings.prefill_threshold)
     if not parts.scoring or not policy.applies(settings.prefill_compression, prompt_tokens, max_tokens):
         return None
-    return policy.allowance_tokens(prompt_tokens, 0, settings.prefill_keep_ratio, max_tokens) or None
+    sizes = policy.sizes(prompt_tokens, 0, settings.prefill_keep_ratio, max_tokens)
+    return sizes.allowance_tokens if sizes else None
 
 
 def _least_phases(parts: Assembly, prompt_tokens: int, output_tokens: int) -> list[Phase]:

@@ -51,7 +51,7 @@ class Engine:
         self._settings, self._parts, self._scheduler = settings, parts, parts.scheduler
         self._runner, clock_s = runner, parts.trace.clock_s
         stepper = Stepper(runner, Speculator(proposer_for(runner), Pace(), clock_s), clock_s)
-        self._turns = Turns(runner, stepper, parts.host)
+        self._turns = Turns(runner, stepper, parts.host, clock_s)
         policy = Policy(parts.arrival, settings.prefill_threshold)
         self._compressor = prepared.scorer and Compressor(prepared.scorer, self.tokenizer, policy, settings)
         self._replies: set[Reply] = set()

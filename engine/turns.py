@@ -12,9 +12,15 @@ from engine.stepper import Stepper
 
 class Turns:
     def __init__(
-        self, runner: Runner, stepper: Stepper, host: Ledger, allocate_on_host: Callable[[Lease], Buffer] = HostBuffer
+        self,
+        runner: Runner,
+        stepper: Stepper,
+        host: Ledger,
+        clock_s: Callable[[], float],
+        allocate_on_host: Callable[[Lease], Buffer] = HostBuffer,
     ) -> None:
         self._runner, self._stepper, self._host, self._allocate_on_host = runner, stepper, host, allocate_on_host
+        self._clock_s, self._next_window_s = clock_s, 0.0
 
     def back(self, turn: Step | Transfer) -> None:
         """Raises MemoryError. A transfer may be what makes room for the other leases, so it waits only for its own."""
@@ -26,6 +32,9 @@ class Turns:
         if isinstance(turn, Transfer):
             turn.run()
             return []
-        if turn.scoring and turn.scoring.compressing:
-            turn.scoring.compressing.advance()
+        compression = turn.scoring and turn.scoring.compressing
+        # A window can take as long as many tokens, so the others then get as much time as it took.
+        if compression and ((started_s := self._clock_s()) >= self._next_window_s or not turn.rows):
+            compression.advance()
+            self._next_window_s = 2 * self._clock_s() - started_s
         return self._stepper.run(turn) if turn.rows else []

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from engine.compression.cutting import Contents, Cutting, with_contents
 from engine.compression.history import History, digests_of
 from engine.compression.outline import outline_of
-from engine.compression.policy import Policy
+from engine.compression.policy import Policy, Sizes
 from engine.compression.scorer import Scorer
-from engine.compression.task import Contents, Cutting, Task, with_contents
-from engine.request import CompressionUse, Request
+from engine.compression.task import Task
+from engine.request import CompressionUse, Request, Source
 from engine.scheduling.job import Compression
 from engine.settings import EngineSettings
 from engine.text import Tokenizer
@@ -31,31 +32,39 @@ class Compressor:
         settled, earlier = self._history.recall(digests)
         if mode == "always" and settled == len(digests) and not earlier:  # The same request, but served by `auto`.
             settled = 0
-        [whole] = request.prompts
-        prompt = source.encode(with_contents(source.messages, earlier)) if earlier else whole
+        if 0 < settled < len(digests) and source.messages[settled]["role"] == "assistant":  # Its answer is cached too.
+            settled += 1
+        as_before, [whole] = replace(source, messages=with_contents(source.messages, earlier)), request.prompts
+        prompt = source.encode(as_before.messages) if earlier else whole
 
-        def finish(compression: Compression, contents: Contents, tokens: Sequence[int], old: Contents) -> None:
-            contents = {**old, **contents}
+        def finish(old: Contents, compression: Compression, new: Contents, tokens: Sequence[int]) -> None:
+            contents = {**old, **new}
             if digests:
                 self._history.remember(digests[-1], contents)
             kept = [contents[index] for index in sorted(contents)] if request.return_kept else None
             compression.use, compression.prompt = CompressionUse(len(whole), len(tokens), kept), tokens
 
-        # Old turns stay as they were, unless the prompt cannot be served so. Then all but the question is bulk.
         fits = self._policy.fits(len(prompt), max_tokens)
-        tries = [(settled, earlier, len(prompt), False), *[(0, {}, len(whole), True)] * (not fits)]
-        for first, old, tokens, takes_short in tries if self._policy.applies(mode, len(prompt), max_tokens) else ():
-            messages = with_contents(source.messages, old)
-            outline = outline_of(messages, self._tokenizer.specials, settled=first, takes_short=takes_short)
-            if not outline.bulk or (ratio == 1 and fits):
-                continue
-            cutting = Cutting(replace(source, messages=messages), outline)
-            staying = len(cutting.encode(cutting.keeping(())))
-            if allowance := self._policy.allowance_tokens(tokens - staying, staying, ratio, max_tokens):
-                then = partial(finish, old=old)
-                return Task(cutting, self._scorer, self._tokenizer, allowance, staying + allowance, then)
+        if self._policy.applies(mode, len(prompt), max_tokens) and not (fits and ratio == 1):
+            found = self._size_up(as_before, len(prompt), ratio, max_tokens, settled)
+            if not fits and (not found or self._policy.is_cramped(found[1], ratio)):
+                # Old turns cannot stay as they were, so all but the question is bulk.
+                found, earlier = self._size_up(source, len(whole), ratio, max_tokens, None), {}
+            if found:
+                return Task(*found, self._scorer, self._tokenizer, partial(finish, earlier))
+        if not fits:
+            return None
+        finish(earlier, unchanged := Compression(len(prompt)), {}, prompt)
+        return unchanged if earlier else None
 
-        as_before = Compression(len(prompt))
-        if fits:
-            finish(as_before, {}, prompt, earlier)
-        return as_before if fits and earlier else None
+    def _size_up(
+        self, source: Source, tokens: int, ratio: float, max_tokens: int | None, settled: int | None
+    ) -> tuple[Cutting, Sizes] | None:
+        outline = outline_of(
+            source.messages, self._tokenizer.specials, settled=settled or 0, takes_short=settled is None
+        )
+        if not outline.bulk:
+            return None
+        cutting = Cutting(source, outline)
+        sizes = self._policy.sizes(tokens, len(cutting.encode(cutting.keeping(()))), ratio, max_tokens)
+        return (cutting.suited_to(sizes.allowance_tokens / sizes.bulk_tokens), sizes) if sizes else None

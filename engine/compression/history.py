@@ -2,13 +2,15 @@
 
 import hashlib
 import threading
+from collections import Counter
 from collections.abc import Sequence
 
-from engine.compression.task import Contents
+from engine.compression.cutting import Contents
 from engine.request import Messages
 
-MOST_CONVERSATIONS = 1024
-MOST_CHARS = 1 << 22
+MOST_REQUESTS = 4096  # Of those that were cut, and again of those that were not.
+MOST_CHARS = 1 << 23
+ENTRY_CHARS = 64  # What each mention of a text counts as.
 
 
 def digests_of(messages: Messages, ratio: float) -> list[bytes]:
@@ -26,7 +28,9 @@ class History:
     """Threads may share it."""
 
     def __init__(self) -> None:
-        self._served: dict[bytes, Contents] = {}  # The least recently used first.
+        self._cut: dict[bytes, Contents] = {}  # These two have the oldest first.
+        self._whole: dict[bytes, None] = {}
+        self._uses: Counter[str] = Counter()  # The turns of one conversation share their texts.
         self._chars = 0
         self._lock = threading.Lock()
 
@@ -34,18 +38,30 @@ class History:
         """How many of the messages made up an earlier request, and what it left of them."""
         with self._lock:
             for count in range(len(digests), 0, -1):
-                if (contents := self._served.pop(digests[count - 1], None)) is not None:
-                    self._served[digests[count - 1]] = contents
-                    return count, contents
+                if digests[count - 1] in self._cut or digests[count - 1] in self._whole:
+                    return count, self._cut.get(digests[count - 1], {})
         return 0, {}
 
     def remember(self, digest: bytes, contents: Contents) -> None:
         with self._lock:
-            self._chars += _chars(contents) - _chars(self._served.pop(digest, {}))
-            self._served[digest] = contents
-            while len(self._served) > MOST_CONVERSATIONS or (self._chars > MOST_CHARS and len(self._served) > 1):
-                self._chars -= _chars(self._served.pop(next(iter(self._served))))
+            self._forget(digest)
+            if contents:
+                self._cut[digest] = contents
+            else:
+                self._whole[digest] = None
+            for text in contents.values():
+                self._chars += ENTRY_CHARS + len(text) * (text not in self._uses)
+                self._uses[text] += 1
+            if len(self._whole) > MOST_REQUESTS:
+                self._forget(next(iter(self._whole)))
+            while len(self._cut) > MOST_REQUESTS or (self._chars > MOST_CHARS and len(self._cut) > 1):
+                self._forget(next(iter(self._cut)))
 
-
-def _chars(contents: Contents) -> int:
-    return sum(map(len, contents.values()))
+    def _forget(self, digest: bytes) -> None:
+        self._whole.pop(digest, None)
+        for text in self._cut.pop(digest, {}).values():
+            self._uses[text] -= 1
+            self._chars -= ENTRY_CHARS
+            if not self._uses[text]:
+                del self._uses[text]
+                self._chars -= len(text)

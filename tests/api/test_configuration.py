@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from api.commands.bench import BENCH_FLAGS, Options
+from api.commands.bench import BENCH_FLAGS
 from api.commands.chat import CHAT_FLAGS
+from api.commands.needle import NEEDLE_FLAGS, Options
 from api.commands.plan import PLAN_FLAGS
 from api.commands.trace import TRACE_FLAGS
 from api.config import values
@@ -288,7 +289,7 @@ def test_stated_defaults_are_the_real_ones(flags, defaults):
 
 
 def test_the_manual_has_every_flag_and_no_other():
-    flags = (CONFIG, *FLAGS, *PLAN_FLAGS, *CHAT_FLAGS, *BENCH_FLAGS, *TRACE_FLAGS)
+    flags = (CONFIG, *FLAGS, *PLAN_FLAGS, *CHAT_FLAGS, *BENCH_FLAGS, *NEEDLE_FLAGS, *TRACE_FLAGS)
     rows = [f"| `{f'{flag.name} {flag.metavar}'.strip()}` | {flag.default} | {flag.help} |" for flag in flags]
     ours, theirs = MANUAL.split("## Other servers' flags")
     assert re.findall(r"^\| `--.*", ours, re.MULTILINE) == rows

@@ -113,6 +113,27 @@ def test_a_cached_prefix_is_not_compressed_when_its_conversation_passes_the_thre
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"]
 
 
+def test_the_last_answer_stays_whole_since_it_is_cached(roomy):
+    converse(roomy, messages := [("user", "Write a poem about ramps.")])
+    later = converse(roomy, [*messages, ("assistant", document(45, seed=6)), ("user", "Now make it rhyme.")])
+    assert later["usage"]["prompt_tokens"] > 1500 and "compression" not in later["parkade"]
+
+
+def test_old_turns_that_leave_no_room_for_a_new_text_are_cut_with_it(roomy):
+    converse(roomy, messages := [("user", asking(35, seed=7))])
+    messages += [("assistant", document(10, seed=8)), ("user", asking(300, seed=9))]
+    kept = converse(roomy, messages, max_tokens=256, return_kept=True, stop="e")["parkade"]["compression"]["kept"]
+    assert len(kept) == 3 and "".join(kept).count("Item") > 10
+
+
+@pytest.mark.parametrize("count", [90, 600])
+def test_a_text_with_no_sentences_is_cut_into_pieces_that_fit(roomy, count):
+    minified = json.dumps([{"id": index, "v": 3 * index} for index in range(count)], separators=(",", ":"))
+    for text in (f"{minified}\n\n{QUESTION}", f"{QUESTION}\n\n{minified}"):
+        use = roomy.chat(text, **SHORT, prefill_compression="always", return_kept=True).json()["parkade"]["compression"]
+        assert len(minified) / 40 < len(use["kept"][0]) - len(QUESTION) < len(minified) / 16
+
+
 def test_many_short_turns_that_would_be_refused_are_compressed(roomy):
     turns = [(role, document(4, seed)) for seed in range(12) for role in ("user", "assistant")]
     assert converse(roomy, [*turns, ("user", QUESTION)])["parkade"]["states"] == CYCLE

@@ -7,16 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import Source
+from engine.compression import history
+from engine.compression.cutting import Cutting
 from engine.compression.outline import outline_of
 from engine.compression.ranking import ranked
 from engine.compression.sentences import MOST_CHARS, sentence_ends
-from engine.compression.task import Cutting
 from engine.prefixes.stops import least_missed
 from engine.text.literals import Literals
 from tests.long_prompts.texts import document
 
 BULK, QUESTION = document(100), "Where is the key?"
-SPECIALS = Literals({"<|im_start|>": 1, "<|im_end|>": 2})
+SPECIALS = Literals({"<|im_start|>": 1, "<|im_end|>": 2, "<|head|>": 3, "<|body|>": 4})
 
 
 def pieces(text):
@@ -59,7 +60,7 @@ def test_the_pieces_make_up_the_text_and_are_bounded(parts):
         ([("user", f"{BULK} {QUESTION}")], [QUESTION]),
         ([("user", f"{BULK}\r\n\r\n{QUESTION}\r\n")], [f"{QUESTION}\r\n"]),
         ([("user", f"{QUESTION}\n\n{BULK}")], [f"{QUESTION}\n\n"]),
-        ([("user", f"Read this.\n\n{BULK}\n\n{QUESTION}\n\nAnswer briefly.")], [f"{QUESTION}\n\nAnswer briefly."]),
+        ([("user", f"Read.\n\n{BULK}\n\n{QUESTION}\n\nBe brief.")], [f"Read.\n\n{QUESTION}\n\nBe brief."]),
         ([("user", f"{BULK}\n\n{QUESTION}\nA. Here\nB. There")], [f"{QUESTION}\nA. Here\nB. There"]),
         ([("user", BULK), ("assistant", "Got it."), ("user", QUESTION)], ["[…]", "Got it.", QUESTION]),
         ([("user", QUESTION), ("assistant", ""), ("tool", BULK)], [QUESTION, "", "[…]"]),
@@ -74,7 +75,51 @@ def test_the_question_is_found_and_stays_whole(turns, staying):
 
 def test_the_question_may_be_in_an_earlier_message_than_the_bulk():
     question, left = outline(("user", QUESTION), ("assistant", "Send the text."), ("user", BULK))
-    assert question == QUESTION and left[:2] == [QUESTION, "Send the text."] and len(left[2]) < 120
+    assert question == QUESTION and left[:2] == [QUESTION, "Send the text."] and len(left[2]) < 400
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "asked"),
+    [
+        ([], ["Who came?", "When was that?", QUESTION], [0, 1, 2]),
+        (["Who came?", "When was that?", QUESTION], [], [0, 1, 2]),
+        (["Here is my log.", "Fix the bug that stops the ramp."], [], [1]),
+        ([], ["I need the total of the spaces.", "Thanks"], [0]),
+        ([], [QUESTION, *(f"({letter}) {document(5, 9)}" for letter in "abcde")], [0]),
+        (["Is parking doomed?"], ["Tot up the free spaces."], [1]),
+        (["Translate this into French."], ["Was it all for nothing?"], [0]),
+        ([], ["请阅读上面的文字。", "列出所有的车辆。"], [0, 1]),
+    ],
+)
+def test_questions_as_people_write_them_stay_and_are_asked(before, after, asked):
+    question, [left] = outline(("user", "\n\n".join([*before, BULK, *after])))
+    assert all(paragraph in left for paragraph in (*before, *after)) and len(left) < 1500
+    assert all([*before, *after][index] in question for index in asked)
+
+
+def test_the_last_word_of_the_user_is_always_asked_and_a_question_is_found_far_back():
+    turns = [("user", f"{BULK}\n\n{QUESTION}"), ("assistant", "Here."), ("user", "And the gate.")]
+    assert outline(*turns)[0] == f"{QUESTION}\nAnd the gate."
+    assert outline(("user", QUESTION), *[("user", BULK)] * 20)[0] == QUESTION
+
+
+def test_roles_between_markers_and_the_start_of_an_answer_stay():
+    turns = {"system": BULK, "user": f"{BULK}\n\n{QUESTION}", "assistant": "It is"}
+    prompt = "".join(f"<|head|>{role}<|body|>\n\n{text}<|im_end|>" for role, text in turns.items())
+    [left] = outline(("user", prompt), takes_short=True)[1]
+    assert left.count("Item") == 100 and all(each in left for each in (">system<", ">user<", QUESTION, "It is"))
+
+
+def test_one_long_conversation_does_not_push_another_out_of_the_history(monkeypatch):
+    monkeypatch.setattr(history, "MOST_CHARS", 3 * len(BULK))
+    served = history.History()
+    served.remember(b"other", {0: BULK[::-1]})
+    for turn in range(5000):
+        served.remember(b"%d" % turn, {0: BULK} if turn < 20 else {})
+    assert served.recall([b"other", b"new"]) == (1, {0: BULK[::-1]})
+    for seed in range(2):
+        served.remember(b"more %d" % seed, {0: document(100, seed + 1)})
+    assert served.recall([b"other"]) == (0, {})
 
 
 def test_an_order_is_a_question_too_and_a_long_one_stays_whole():

@@ -58,7 +58,8 @@ class Simulation:
         truth_of = cache(lambda job: undisturbed_answer(job.prompt, job.seed, job.max_tokens, job.owner.stops))
         speculator = Speculator(Coach(FakeDraft(self), truth_of, VOCABULARY), Eager(), lambda: 0.0)
         host = next(memory for memory in self.memories if memory.ledger is parts.host)
-        self.turns = Turns(self.runner, Stepper(self.runner, speculator, lambda: 0.0), parts.host, host.allocate)
+        stepper = Stepper(self.runner, speculator, lambda: 0.0)
+        self.turns = Turns(self.runner, stepper, parts.host, lambda: self.now_s, host.allocate)
         parts.lease_at_start(settings)
         self.runner.load()
 

@@ -82,7 +82,7 @@ class Rig:
         self.stepper = Stepper(
             self.runner, Speculator(proposer, pace or Eager(), lambda: self.now_s), lambda: self.now_s
         )
-        self.turns = Turns(self.runner, self.stepper, self.parts.host)
+        self.turns = Turns(self.runner, self.stepper, self.parts.host, lambda: self.now_s)
         self.picks, self.lines, self.moves = defaultdict(list), [], 0
         needs_sequel = self.stepper._needs_sequel
 

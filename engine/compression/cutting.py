@@ -1,0 +1,76 @@
+"""A source's bulk as numbered sentences, and the prompt that any choice of them makes."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
+
+from engine.compression.outline import Outline
+from engine.compression.sentences import MOST_CHARS, sentence_ends
+from engine.request import Messages, Source
+
+Contents = Mapping[int, str]  # What is left of the messages that have been cut, by their index.
+
+NOTHING_KEPT = "[…]"
+
+
+def with_contents(messages: Messages, contents: Contents) -> Messages:
+    return [{**each, "content": contents[index]} if index in contents else each for index, each in enumerate(messages)]
+
+
+class Cutting:
+    def __init__(self, source: Source, outline: Outline, most_chars: int = MOST_CHARS) -> None:
+        self.source, self.outline = source, outline
+        self._ends, self._firsts = array("q"), []  # For each sentence, and for each passage.
+        for message, _, start, stop in outline.bulk:
+            self._firsts.append(len(self._ends))
+            self._ends.extend(sentence_ends(source.messages[message]["content"], start, stop, most_chars))
+        self.count = len(self._ends)
+
+    def suited_to(self, share: float) -> "Cutting":
+        """This, unless much of the bulk is in pieces larger than this share of it: then one with smaller pieces."""
+        sizes = [stop - start for _, start, stop in map(self._place, range(self.count))]
+        room_chars = share * sum(sizes)
+        if 4 * sum(size for size in sizes if size > room_chars) < sum(sizes):
+            return self
+        return Cutting(self.source, self.outline, int(room_chars / 3))
+
+    def sentence(self, index: int) -> str:
+        number, start, stop = self._place(index)
+        return str(self.source.messages[self.outline.bulk[number].message]["content"][start:stop])
+
+    def keeping(self, kept: Collection[int]) -> Contents:
+        """In the source's order, with a line break at each gap."""
+        spans: list[list[tuple[int, int]]] = [[] for _ in self.outline.bulk]
+        for number, start, stop in map(self._place, sorted(kept)):
+            spans[number].append((start, stop))
+        contents = {}
+        for message, group in groupby(zip(self.outline.bulk, spans, strict=True), key=lambda pair: pair[0].message):
+            text, whole_from, staying = self.source.messages[message]["content"], 0, []
+            for passage, own in group:
+                staying += [(whole_from, passage.start), *own]
+                whole_from = passage.stop
+            contents[message] = _joined(text, [*staying, (whole_from, len(text))]) or NOTHING_KEPT
+        return contents
+
+    def encode(self, contents: Contents) -> Sequence[int]:
+        return self.source.encode(with_contents(self.source.messages, contents))
+
+    def _place(self, index: int) -> tuple[int, int, int]:
+        """A sentence's passage, and its start and stop."""
+        number = bisect_right(self._firsts, index) - 1
+        start = self.outline.bulk[number].start if index == self._firsts[number] else self._ends[index - 1]
+        return number, start, self._ends[index]
+
+
+def _joined(text: str, spans: list[tuple[int, int]]) -> str:
+    parts, end = list[str](), 0
+    for start, stop in spans:
+        if start == stop:
+            continue
+        if start > end and parts:
+            parts[-1] = parts[-1].rstrip("\n") + ("\n\n" if text.endswith("\n\n", 0, start) else "\n")
+        is_within_line = start > end and text[start - 1] != "\n"
+        parts.append(text[start:stop].lstrip(" ") if is_within_line else text[start:stop])
+        end = stop
+    return "".join(parts)
