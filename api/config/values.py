@@ -11,11 +11,12 @@ from typing import get_args
 _MULTIPLES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 _QUANTITY = re.compile(r"\+?(\d{1,3}(?:[,_]\d{3})+|\d+\.?\d*|\.\d+)\s*([a-z%]*)")
+_MOST_DIGITS = 64  # Hundreds would overflow a float, or round it to zero.
 
 
 def _quantity(text: str, expected: str) -> tuple[Fraction, str]:
     match = _QUANTITY.fullmatch(text.strip().lower())
-    if match is None:
+    if match is None or len(match[1]) > _MOST_DIGITS:
         raise ValueError(f"expected {expected}")
     return Fraction(re.sub("[,_]", "", match[1])), match[2]
 
@@ -41,10 +42,11 @@ def size(text: str) -> int | float:
     if unit == "%" and 0 < amount <= 100:
         return float(amount / 100)
     prefix = re.fullmatch(r"([kmgt])(?:i?b|i)?|b?", unit)
-    # A small bare number is far more likely a forgotten unit than a count of bytes.
-    if prefix is None or amount == 0 or (not unit and amount < 2**20):
+    nbytes = int(amount * _MULTIPLES[prefix[1] or ""]) if prefix else 0
+    least = 1 if unit else 2**20  # A small bare number is far more likely a forgotten unit than a count of bytes.
+    if not least <= nbytes < 2**63:
         raise ValueError(f"expected {expected}")
-    return int(amount * _MULTIPLES[prefix[1] or ""])
+    return nbytes
 
 
 def seconds(least: float = 0.0) -> Callable[[str], float]:

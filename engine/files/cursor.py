@@ -10,6 +10,7 @@ from engine.files.defects import Defect
 # The largest real headers are some tens of MiB. Without a limit, a bad length could claim all the weights after it.
 HEADER_LIMIT_BYTES = 256 << 20
 NAME_LIMIT_BYTES = 0xFFFF
+MAX_STRINGS = 1 << 22  # In one array. Zeros read as empty strings, so a bad count need not meet a bad length.
 
 STRING, ARRAY = 8, 9
 # GGUF's ids for its fixed-size values, with the letters that both struct and NumPy know them by.
@@ -87,6 +88,8 @@ class Cursor:
 
     def _skip_strings(self, count: int) -> None:
         self.expect(count * LENGTH.size)
+        if count > MAX_STRINGS:
+            raise Defect(f"corrupt metadata: {self.subject} claims {count:,} strings, more than any vocabulary has")
         data, position, read_length = self._data, self.position, LENGTH.unpack_from
         last_start = min(len(data), HEADER_LIMIT_BYTES) - LENGTH.size
         for _ in range(count):

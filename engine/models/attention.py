@@ -7,7 +7,7 @@ from typing import Self
 from engine.models.layers import Linear, RMSNorm, head_dim_of
 from engine.models.parts import Parts
 from engine.programs.builder import Builder
-from engine.programs.operands import MAX_HEAD_DIM, PagedKV, Rows
+from engine.programs.operands import PagedKV, Rows
 
 
 class Heads(Enum):
@@ -35,7 +35,6 @@ class Attention:
         heads, head_dim = parts.size("attention.head_count"), head_dim_of(parts)
         kv_heads = parts.size("attention.head_count_kv", heads)
         parts.require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads evenly")
-        parts.require(head_dim <= MAX_HEAD_DIM, f"heads of {head_dim} values are over the limit of {MAX_HEAD_DIM}")
 
         query_rows = heads * head_dim * (2 if kind is Heads.GATED else 1)
         rows_of = {"attn_q": query_rows, "attn_k": kv_heads * head_dim, "attn_v": kv_heads * head_dim}

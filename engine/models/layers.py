@@ -7,11 +7,14 @@ from typing import Protocol, Self
 from engine.models.parts import Parts, Role
 from engine.models.rope import Rope
 from engine.programs.builder import Builder
-from engine.programs.operands import Matrix, Rows, Vector
+from engine.programs.operands import MAX_HEAD_DIM, Matrix, Rows, Vector
 
 
 def head_dim_of(parts: Parts) -> int:
-    return parts.size("attention.key_length", parts.size("embedding_length") // parts.size("attention.head_count"))
+    """Bounded here, since rope makes a table of this size before any tensor has vouched for it."""
+    dim = parts.size("attention.key_length", parts.size("embedding_length") // parts.size("attention.head_count"))
+    parts.require(dim <= MAX_HEAD_DIM, f"heads of {dim} values are over the limit of {MAX_HEAD_DIM}")
+    return dim
 
 
 @dataclass(frozen=True)

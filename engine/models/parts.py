@@ -16,6 +16,8 @@ from engine.programs.caching import CACHE_BLOCK_VALUES, Caching
 from engine.programs.operands import ALIGNMENT_BYTES, PANEL_ROWS, Matrix, PagedKV, Recurrent, Vector, Weight
 from engine.units import round_up
 
+LEAST_F32, MOST_F32 = float(np.finfo(np.float32).smallest_normal), float(np.finfo(np.float32).max)
+
 
 class Role(Enum):
     EMBEDDING = auto()
@@ -72,10 +74,10 @@ class Parts:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        """A positive, finite number from the architecture's own metadata."""
+        """A positive number from the architecture's own metadata, of a size that a kernel can hold and divide by."""
         key = f"{self.architecture}.{key}"
         value = self.file.number(key) if default is None else self.file.number(key, default)
-        self.require(0 < value < float("inf"), f"{key} is {value}, but must be positive and finite")
+        self.require(LEAST_F32 <= value <= MOST_F32, f"{key} is {value}, but must be positive and finite in 32 bits")
         return value
 
     def require(self, condition: bool, defect: str) -> None:
