@@ -1,8 +1,10 @@
 """Models on the Hugging Face hub: which of a repository's files to fetch, and fetching them."""
 
+import fcntl
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -40,6 +42,7 @@ class Repository:
         missing = [file for file in files if not (self.folder / file).exists()]
         if not missing:
             return
+        _drop_killed_downloads(_snapshots(self.name).parent)
         require_space(self.folder, sum(self.file_bytes.get(file, 0) for file in missing), "HF_HOME")
         announce(f"Downloading {', '.join(missing)} from {self.name}")
         for file in missing:
@@ -96,6 +99,15 @@ def _fetch_checkpoint(repository: Repository, type_name: str | None) -> Path:
     describe_model(repository.folder)  # Refuse what cannot be converted before its weights are fetched.
     repository.download(checkpoint.weight_files(repository.folder))
     return convert_once(repository.folder, _base(repository.name), block_type.name)
+
+
+def _drop_killed_downloads(folder: Path) -> None:
+    """The library gives each attempt a file of its own, and neither resumes nor removes one whose process has died."""
+    for piece in folder.glob("blobs/*.*.incomplete"):
+        lock_path = folder.parent / ".locks" / folder.name / f"{piece.name.partition('.')[0]}.lock"
+        with suppress(OSError), lock_path.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A living one holds it.
+            piece.unlink()
 
 
 def _choose_gguf(ggufs: Collection[str], quant: str | None) -> str | None:

@@ -15,6 +15,20 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/sel
 
 LOG_TO_STDERR = "import sys, structlog; structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))\n"
 
+LOCATE = """
+import sys
+from engine.files import locate
+print(locate(sys.argv[1]))
+"""
+# At this size of file, a write fails; or, if the signal has its default action, the process dies on the spot.
+LIMIT_FILES = """
+import resource, signal, sys
+sys.dont_write_bytecode = True
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+signal.signal(signal.SIGXFSZ, signal.{action})
+"""
+
 # Source for a child process: how far its peak resident size rises while `work` runs.
 PEAK_RISE = """
 def peak_rise_mib(work):

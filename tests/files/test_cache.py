@@ -7,21 +7,7 @@ from structlog.testing import capture_logs
 
 from engine.files import ModelFile, locate
 from tests.files.checkpoints import write_checkpoint
-from tests.files.probes import PEAK_RISE, linux_only, refusal, run_python, start_python, weights_of
-
-LOCATE = """
-import sys
-from engine.files import locate
-print(locate(sys.argv[1]))
-"""
-# At this size of file, a write fails; or, if the signal has its default action, the process dies on the spot.
-LIMIT_FILES = """
-import resource, signal, sys
-sys.dont_write_bytecode = True
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-signal.signal(signal.SIGXFSZ, signal.{action})
-"""
+from tests.files.probes import LIMIT_FILES, LOCATE, PEAK_RISE, linux_only, refusal, run_python, start_python, weights_of
 
 
 def stored(cache_home):

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 import shutil
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -15,8 +17,9 @@ from engine import ModelFileError
 from engine.files import ModelFile, locate
 from engine.files.drafts import open_draft
 from tests.files.checkpoints import write_checkpoint
-from tests.files.probes import refusal, run_python
+from tests.files.probes import LIMIT_FILES, LOCATE, refusal, run_python, start_python
 from tests.support import drafts
+from tests.support.server import eventually
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -32,6 +35,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = 0
         self.gated = False
         self.hangs_up = False
+        self.stalls = False  # Halfway through a file, until the client has gone.
 
     def offer_ggufs(self, *names):
         self.files |= {name: name.encode() for name in names}
@@ -57,11 +61,11 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(401, error="GatedRepo")
         else:
             hub.downloads += [name] if self.command == "GET" else []
-            self.reply(200, hub.files[name])
+            self.reply(200, hub.files[name], stalls=hub.stalls)
 
     do_HEAD = do_GET
 
-    def reply(self, status, body=b"", error=""):
+    def reply(self, status, body=b"", error="", stalls=False):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -69,7 +73,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2] if stalls else body)
+            if stalls:
+                with suppress(ConnectionError):
+                    self.rfile.read()
 
     def log_message(self, *_):
         pass
@@ -222,3 +229,38 @@ def test_a_block_draft_is_fetched_as_it_is_and_dflash_2_is_refused_before_its_we
     assert open_draft("hf:acme/tiny").tensors["fc.weight"].shape == (64, 128)
     hub.hangs_up = True
     assert open_draft("hf:acme/tiny").integer("dflash.block_size") == 8
+
+
+def files_under(folder):
+    return [
+        path for path in folder.rglob("*") if path.is_file() and not path.is_symlink() and path.stat().st_size > 999
+    ]
+
+
+@pytest.fixture
+def child_variables(hub, tmp_path):
+    return os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
+
+
+def test_a_killed_download_is_never_taken_for_the_model_and_leaves_nothing_behind(hub, tmp_path, child_variables):
+    hub.offer_ggufs("other.gguf")
+    hub.files["t-Q8_0.gguf"], hub.stalls = bytes(range(256)) * 100_000, True
+    with start_python(LOCATE, "hf:acme/tiny:Q8_0", env=child_variables) as start:
+        try:
+            [piece] = eventually(lambda: files_under(tmp_path / "hub"))
+            hub.stalls = False
+            locate("hf:acme/tiny:other")
+            assert piece.exists()
+        finally:
+            start.kill()
+    path = locate("hf:acme/tiny:Q8_0")
+    assert path.read_bytes() == hub.files["t-Q8_0.gguf"]
+    assert files_under(tmp_path / "hub") == [path.resolve()]
+
+
+def test_a_disk_that_fills_during_a_download_is_named_and_the_next_start_is_clean(hub, tmp_path, child_variables):
+    hub.files["t.gguf"] = bytes(range(256)) * 1000
+    source = LIMIT_FILES.format(action="SIG_IGN") + LOCATE
+    _, errors = start_python(source, "hf:acme/tiny", env=child_variables).communicate()
+    assert f"cannot download t.gguf: File too large in {tmp_path / 'hub'}; HF_HOME can name another place" in errors
+    assert locate("hf:acme/tiny").read_bytes() == hub.files["t.gguf"]
