@@ -16,7 +16,7 @@ extra = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.to
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
 .PHONY: install run chat test lint simulate sanitize emulate cuda-compile gpu-check gpu-kit packaging bench
-.PHONY: router replicas oracles cache-divergence lock clean
+.PHONY: soak router replicas oracles cache-divergence lock clean
 
 install: .venv/.serve $(if $(CUDA),.venv/.cuda$(CUDA))
 
@@ -40,6 +40,10 @@ lint: .venv/.dev
 
 simulate: .venv/.dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -qs tests/scheduling/test_simulation.py -k promises
+
+soak: .venv/.dev
+	$(BIN)/pytest -q tests/soak/judging.py tests/soak/mishaps.py
+	$(BIN)/python -m tests.soak $(ARGS)
 
 sanitize: .venv/.dev
 	$(BIN)/pytest -q --timeout 1200 tests/sanitized $(ARGS)
