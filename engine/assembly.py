@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from engine.memory.budget import Budget
 from engine.memory.footprint import Footprint
-from engine.memory.ledger import Ledger
+from engine.memory.ledger import Item, Ledger
 from engine.memory.pool import MemoryPool
 from engine.memory.scoring import ScoringPool
 from engine.models.division import MAIN, Division
@@ -63,6 +63,15 @@ class Assembly:
             self.parking.unpark_draft()
         if self.scoring and sum(self.scoring.needs.values()) <= self.scoring.ledger.free_bytes:
             self.scoring.lease_weights()
+
+    def itemised(self, ledger: Ledger) -> dict[str, int]:
+        """What it holds now, for people. Idle state is set apart as the cache."""
+        held = ledger.items.copy()
+        for pool in (pool for pool in self.pools if pool.ledger is ledger):
+            held.subtract(cached := self.store.bytes_on(pool))
+            held[Item.CACHE] += sum(cached.values())
+            return pool.itemised(held, pool.rollback_bytes)
+        return {item.value: nbytes for item, nbytes in held.items() if nbytes}
 
     def release_idle(self) -> None:
         """At the end."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from engine.assembly import Assembly, assemble
@@ -62,7 +62,6 @@ def plan(settings: EngineSettings, prompt_tokens: int | None = None, max_tokens:
         budget_of(settings, name, choice.sites, partial(_measure, name, choice, settings)) for name in choice.sites
     ]
     drafter = drafting.drafter if (drafting := open_drafter(settings)) else None
-    settings = replace(settings, no_prefix_cache=True)  # The cache takes only what would be idle.
     placement, parts = assemble(
         model, drafter, settings, budgets, choice.draft_site, lambda event, /, **fields: None, lambda: 0.0
     )
@@ -157,11 +156,13 @@ def _rehearse(
     peaks: list[dict[State, Mapping[str, int]]] = [{} for _ in parts.pools]
     chunk_tokens = 0
     while step := scheduler.plan():
-        assert isinstance(step, Step)
+        if not isinstance(step, Step):
+            scheduler.land()
+            continue
         scheduler.held()
         for pool, peak in zip(parts.pools, peaks, strict=True):
             if pool.ledger.leased_bytes >= sum(peak.get(machine.state, {}).values()):
-                peak[machine.state] = pool.itemised(pool.ledger.items, pool.rollback_bytes)
+                peak[machine.state] = parts.itemised(pool.ledger)
         if job.compressing:  # Every window is like the first.
             job.compressing.prompt = range(job.prompt_tokens)
         rows = step.rows.get(job, 0)

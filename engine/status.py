@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from engine.assembly import Assembly
 from engine.files.split import model_name
-from engine.memory.ledger import Item, Ledger
+from engine.memory.ledger import Ledger
 from statemachine import TRANSITIONS
 
 
@@ -49,12 +49,7 @@ class Status:
 
 
 def _memory_status(parts: Assembly, ledger: Ledger) -> MemoryStatus:
-    items = {item.value: nbytes for item, nbytes in ledger.items.items() if nbytes}
-    for pool in (pool for pool in parts.pools if pool.ledger is ledger):
-        cached = parts.store.bytes_on(pool)
-        held = {item: ledger.items[item] - cached.get(item, 0) for item in Item}
-        held[Item.CACHE] += sum(cached.values())
-        items = pool.itemised(held, pool.rollback_bytes)
+    items = parts.itemised(ledger)
     return MemoryStatus(ledger.device, ledger.budget_bytes, ledger.leased_bytes, ledger.peak_bytes, items)
 
 

@@ -47,10 +47,10 @@ def test_the_default_budget_is_what_is_free_once_the_kernels_are_loaded(served, 
 def test_a_step_is_one_replay_and_allocates_nothing(served):
     def cost(tokens):
         before = [faults.tally(event) for event in ("launch", "allocation")]
-        assert server.complete(max_tokens=tokens, ignore_eos=True).json()["usage"]["completion_tokens"] == tokens
+        assert server.complete(**fields, max_tokens=tokens).json()["usage"]["completion_tokens"] == tokens
         return faults.tally("launch") - before[0], faults.tally("allocation") - before[1]
 
-    server, faults = served
+    (server, faults), fields = served, {"ignore_eos": True, "cache_prompt": False}
     replays, allocations = cost(2)
     assert replays == 2 and cost(30) == (30, allocations)
 
