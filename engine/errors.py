@@ -50,6 +50,7 @@ class Trouble(StrEnum):
     MEMORY_TAKEN = "memory_taken"  # Within the budget, but another program holds the memory.
     BUSY = "busy"  # The queue is full, or the wait was too long.
     SHUTDOWN = "shutdown"
+    UNREAD = "unread"  # Too much of the answer waits for a client that is slow to read it.
     COMPRESSION_FAILED = "compression_failed"
     FAULT = "fault"  # The device failed.
 

@@ -3,24 +3,29 @@
 import hashlib
 import secrets
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from typing import Self
 
 import anyio
 
 from engine.chat.answer import Answer
-from engine.errors import BadRequest, Unserved
+from engine.errors import BadRequest, Trouble, Unserved
 from engine.request import DraftUse, Event, Report, Request, Timings
-from engine.scheduling.job import Job, Pick
+from engine.scheduling.job import Exit, Job, Pick
 from engine.text import Tokenizer
 from statemachine import Event as Move
 from statemachine import Machine, State
 
+MOST_UNREAD = 1 << 17  # Events, each counted with its alternatives' log-probabilities. No ledger covers them.
+
 
 class Reply:
-    def __init__(self, request: Request, tokenizer: Tokenizer, now_s: float) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, now_s: float, dismiss: Callable[[Job, Exit], None]
+    ) -> None:
         _check_tokens(request, tokenizer.size)
+        self._dismiss = dismiss
         self.request_id = request.id
         self._answers_per_prompt = request.n
         self.promised = False
@@ -30,6 +35,7 @@ class Reply:
         has_grammar = request.form is not None and request.form.has_grammar  # It allows nothing after its end.
         self._end_tokens = frozenset() if request.ignore_eos and not has_grammar else tokenizer.end_tokens
         self._events: deque[Event] = deque()
+        self._most_unread = MOST_UNREAD // (1 + (request.top_logprobs or 0))
         self._news: anyio.Event | None = None
 
         self._answers: dict[Job, Answer] = {}
@@ -77,6 +83,10 @@ class Reply:
         if self._error is not None:  # A copy, or the one kept here would keep the frames of whoever catches it.
             raise self._error.reporting(self.report())
 
+    def cancel(self, cause: str, error: Unserved | None = None) -> None:
+        for job in self.jobs:
+            self._dismiss(job, Exit(Move.CANCELLED, cause, error))
+
     def report(self) -> Report:
         first, of_prompts = self.jobs[0], self.jobs[:: self._answers_per_prompt]
         seconds_in = first.machine.seconds_in
@@ -114,6 +124,9 @@ class Reply:
         if events := answer.push(pick.token, pick.logprob):
             self._events += events
             self._wake()
+        if len(self._events) > self._most_unread:
+            error = Unserved(Trouble.UNREAD, f"the client is more than {self._most_unread} events behind its answer")
+            self.cancel(error.trouble, error)
         return answer.is_complete
 
     def ended(self, job: Job) -> None:

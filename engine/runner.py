@@ -50,6 +50,8 @@ class Runner:
     def back(self, only: Container[Lease] | None = None) -> None:
         """Put memory behind the leases granted since the last call. Raises MemoryError if the system has none."""
         for pool, device in self._sites:
+            for file in {pool.portion.weight_groups[index].file for index in pool.unloaded}:
+                _require_unchanged(file)  # Already now, while a request can still be told to try again.
             pool.ledger.back(device.allocate, only)
 
     def fill(self, advance: Callable[[int], object] = lambda nbytes: None) -> None:
@@ -57,8 +59,7 @@ class Runner:
         for pool, device in self._sites:
             while pool.unloaded:
                 group = pool.portion.weight_groups[index := pool.unloaded[0]]
-                if group.file.has_changed():
-                    raise DeviceLost(f"{group.file.path} was overwritten while its weights were parked")
+                _require_unchanged(group.file)
                 for weight in group.weights:
                     device.upload(weight, _slices(group.file, weight), pool.weights[index].buffer)
                 del pool.unloaded[0]
@@ -135,6 +136,11 @@ class Runner:
         scratch = self._pools[site].scratch
         assert scratch is not None
         return scratch.buffer
+
+
+def _require_unchanged(file: ModelFile) -> None:
+    if file.has_changed():
+        raise DeviceLost(f"{file.path} was overwritten while its weights were parked")
 
 
 def _slices(file: ModelFile, weight: Weight) -> Iterable[NDArray[np.uint8]]:

@@ -21,7 +21,7 @@ from engine.memory.transfer import Transfer
 from engine.reply import Reply
 from engine.request import Request
 from engine.runner import Runner
-from engine.scheduling.job import Compression, Exit, Step
+from engine.scheduling.job import Compression, Step
 from engine.settings import EngineSettings
 from engine.speculation.choice import proposer_for
 from engine.speculation.pace import Pace
@@ -30,7 +30,6 @@ from engine.startup import Prepared, announce, load_weights, prepare, tokenizer_
 from engine.status import Status, take_status
 from engine.stepper import Stepper
 from engine.turns import Turns
-from statemachine import Event
 
 log = structlog.get_logger()
 
@@ -98,7 +97,7 @@ class Engine:
     @asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[Reply]:
         """Wait until the request's memory is held, or raise BadRequest or Unserved. Leaving cancels what is left."""
-        reply = Reply(request, self.tokenizer, self._parts.trace.clock_s())
+        reply = Reply(request, self.tokenizer, self._parts.trace.clock_s(), self._scheduler.dismiss)
         compression = await self._begin_compression(request)
         for job in reply.jobs:
             job.compressing, job.message_ends = compression, self.tokenizer.end_tokens
@@ -112,8 +111,7 @@ class Engine:
                 reply.raise_if_unserved()
             yield reply
         finally:
-            for job in reply.jobs:
-                self._scheduler.dismiss(job, Exit(Event.CANCELLED, "client_left"))
+            reply.cancel("client_left")
 
     async def drain(self, seconds: float) -> None:
         """Refuse what has not begun, give the rest this long to finish, and then end it with an error."""

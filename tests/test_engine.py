@@ -144,6 +144,17 @@ async def test_leaving_the_engine_ends_open_requests_and_returns_every_byte(tiny
     assert engine.status().memory[0].leased_bytes == 0
 
 
+async def test_an_answer_that_no_one_reads_is_bounded_and_then_says_so(tiny_model, monkeypatch):
+    monkeypatch.setattr("engine.reply.MOST_UNREAD", 210)
+    request, events = Request(id="unread", prompts=[[1]], n=3, ignore_eos=True, top_logprobs=20), []
+    async with Engine.load(on_cpu(model=str(tiny_model))).running() as engine, engine.generate(request) as reply:
+        await reply.over.wait()
+        with pytest.raises(Unserved) as caught:
+            async for event in reply:
+                events.append(event)
+    assert caught.value.trouble is Trouble.UNREAD and len(events) == 11
+
+
 async def test_shutdown_does_not_wait_for_a_long_step(smollm_135m):
     async with Engine.load(on_cpu(model=str(smollm_135m), ubatch_size=8192, threads=1)).running() as engine:
         async with engine.generate(Request(id="long", prompts=[[100] * 8000])) as reply:
@@ -163,7 +174,8 @@ def test_a_budget_beyond_what_is_free_is_cut_with_a_notice(tiny_model):
 @pytest.mark.parametrize(
     "files", [{"cpu.max": "150000 100000"}, {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}]
 )
-def test_a_containers_quota_limits_the_threads(tmp_path, files):
+def test_a_containers_quota_limits_the_threads(tmp_path, files, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
     (tmp_path / "sys/fs/cgroup/cpu").mkdir(parents=True)
     for name, text in files.items():
         (tmp_path / "sys/fs/cgroup" / name).write_text(f"{text}\n")

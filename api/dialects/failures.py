@@ -13,6 +13,7 @@ _TROUBLES = {
     Trouble.MEMORY_TAKEN: (503, "insufficient_memory"),
     Trouble.BUSY: (503, "server_busy"),
     Trouble.SHUTDOWN: (503, "server_shutting_down"),
+    Trouble.UNREAD: (408, "client_too_slow"),
     Trouble.COMPRESSION_FAILED: (500, "compression_failed"),
     Trouble.FAULT: (500, "device_fault"),
 }

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from api.commands.bench import BENCH_FLAGS
+from api.commands.bench import BENCH_FLAGS, Options
 from api.commands.chat import CHAT_FLAGS
-from api.commands.needle import NEEDLE_FLAGS, Options
+from api.commands.needle import NEEDLE_FLAGS
 from api.commands.plan import PLAN_FLAGS
 from api.commands.trace import TRACE_FLAGS
 from api.config import values

@@ -250,11 +250,11 @@ def test_a_file_overwritten_while_parked_is_loaded_anew_and_one_replaced_is_not(
 
         def answer_after_sleeping():
             assert server.http.post("/sleep").is_success
-            return server.complete(**SHORT, logprobs=0).json().get("choices")
+            return server.complete(**SHORT, logprobs=0).json()["choices"]
 
         before = answer_after_sleeping()
         path.write_bytes(other)
-        assert answer_after_sleeping() is None
+        assert server.http.post("/sleep").is_success and server.complete().status_code == 503
         eventually(lambda: len(server.trace("ready")) == 2)
         after = answer_after_sleeping()
         write_llama(tmp_path / "third.gguf", seed=2).replace(path)
