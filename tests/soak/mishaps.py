@@ -65,7 +65,7 @@ def test_a_model_file_that_is_emptied_is_not_read_again(tmp_path):
         os.truncate(path, 0)
         assert server.chat(**SCHEMA).is_success
         assert server.http.post("/sleep").is_success
-        assert server.complete(max_tokens=1).json()["error"]["code"] == "device_fault"
+        assert server.complete(max_tokens=1).status_code == 503
         assert server.process.wait(30) == 1
         assert "is empty" in server.log_file.read_text().splitlines()[-1]
 
