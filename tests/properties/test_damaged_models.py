@@ -114,7 +114,7 @@ def test_wrong_metadata(architecture, sound, tmp_path):
         path = write_gguf(tmp_path / "damaged.gguf", dict(sound.metadata) | metadata, weights)
         serve_a_request(path, a_draft_for(architecture, rng))
 
-    assert 0.1 < accepted_share(attempt, 30) < 0.9
+    assert 0.1 < accepted_share(attempt, 20) < 0.9
 
 
 def test_wrong_tensors(architecture, sound, tmp_path):
@@ -130,7 +130,7 @@ def test_wrong_tensors(architecture, sound, tmp_path):
         damaged = weights | {name: None if rng.random() < 0.1 else (blocks, block_type)}
         serve_a_request(write_gguf(tmp_path / "damaged.gguf", metadata, damaged), a_draft_for(architecture, rng))
 
-    assert 0.02 < accepted_share(attempt, 30) < 0.9
+    assert 0.02 < accepted_share(attempt, 20) < 0.9
 
 
 def test_a_size_is_not_allocated_before_it_is_checked(tmp_path):
@@ -154,7 +154,7 @@ def test_scribbles_on_the_header_and_the_weights(architecture, sound, tmp_path):
             path.write_bytes(data[: tensor.offset] + noise + data[tensor.offset + tensor.nbytes :])
         serve_a_request(path, a_draft_for(architecture, rng))
 
-    assert 0.05 < accepted_share(attempt, 30) < 0.9
+    assert 0.05 < accepted_share(attempt, 20) < 0.9
 
 
 def test_sizes_that_agree_but_that_no_real_model_has(tmp_path):

@@ -13,7 +13,7 @@ import httpx
 from tests.soak.crowd import SEND_TIMEOUT_S
 
 MIB = 2**20
-BUDGET_BYTES = 300 * MIB  # Two of the three models and 8 pages, or the target and 55.
+BUDGET_BYTES = 300 * MIB  # Two of the three models, and a few pages.
 LIMITS = {
     resource.RLIMIT_DATA: 640 * MIB,  # All private writable mappings, touched or not.
     resource.RLIMIT_STACK: 2 * MIB,  # The size of each thread's stack too, which counts against the other limit.
