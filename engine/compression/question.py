@@ -13,11 +13,11 @@ LONGEST_PARAGRAPH_CHARS = 600  # A longer one is taken a sentence at a time.
 LEAST_MARGIN_CHARS, MARGIN_SHARE = 200, 1 / 200  # What stays of an end at which nothing is plainly asked,
 PREFACE_CHARS = 120  # or only this, if something is at the other.
 
-_ASKS = re.compile(r"""[?？؟]["'”’)*]*(\s|\Z)|？|^\W*(question|query|q|task)\s*\d*\s*:""", re.IGNORECASE)
+_ASKS = re.compile(r"""\w["'”’)\]`*]* ?[?؟]+["'”’*]*(\s|\Z)|？|^\W*(question|query|q|task)\s*\d*\s*:""", re.IGNORECASE)
 _ORDERS = re.compile(
-    r"\W*(please|now|answer|reply|respond|find|list|name|tell|give|explain|describe|summari[sz]e|extract|identify|fix"
-    r"|translate|quote|write|review|compare|count|state|say|calculate|check|show|i need|i want|based on|according to)\b"
-    r"|\W*(what|who|whom|whose|which|when|where|why|how)\b[^.]*\Z",  # A question without its mark.
+    r"[-*#\d.) ]{0,5}((please|now|answer|reply|respond|find|list|name|tell|give|explain|describe|summari[sz]e|extract"
+    r"|identify|fix|translate|quote|write|review|compare|count|state|say|calculate|check|show|i need|i want|based on"
+    r"|according to)[ ,]|(what|who|whom|whose|which|when|where|why|how)\b[^.:]*\Z)",  # Or a question without its mark.
     re.IGNORECASE,
 )
 _PARAGRAPH_END = re.compile(r"\n(?:[ \t\r]{0,80}\n)+")
@@ -67,7 +67,7 @@ def _staying(parts: Sequence[Part], margin: int, *, other_asks: bool) -> Sequenc
     depth = plain_chars = 0
     for index, part in enumerate(parts):
         may_be_far = part.force is Force.ASKS and not depth and not other_asks
-        counts = part.force is Force.ASKS or (part.force and (not depth or part.is_paragraph))
+        counts = part.force is Force.ASKS or (part.force and (not depth or (part.is_paragraph and not plain_chars)))
         if counts and (plain_chars <= margin or may_be_far):
             depth, plain_chars = index + 1, 0
         else:
@@ -92,4 +92,5 @@ def _parts(text: str, start: int, stop: int) -> Iterator[Part]:
     for first, last in pairwise([start, *breaks, stop]):
         is_paragraph = last - first <= LONGEST_PARAGRAPH_CHARS
         for span in pairwise([first, last] if is_paragraph else [first, *sentence_ends(text, first, last)]):
-            yield Part(*span, force_of(text[slice(*span)]), is_paragraph)
+            is_code = text.startswith(("   ", "\t"), span[0]) and span[1] < stop  # Unless nothing follows it.
+            yield Part(*span, Force.NONE if is_code else force_of(text[slice(*span)]), is_paragraph)

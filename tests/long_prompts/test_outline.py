@@ -97,6 +97,14 @@ def test_questions_as_people_write_them_stay_and_are_asked(before, after, asked)
     assert all([*before, *after][index] in question for index in asked)
 
 
+@pytest.mark.parametrize(
+    "chance",
+    ['   items ::= pattern+ ","?', "   rule ::= name?", "Ask (e.g., “is it long?”) first.", "   >>> list[int]"],
+)
+def test_marks_and_verbs_that_the_bulk_has_by_chance_are_not_asked(chance):
+    assert outline(("user", "\n\n".join([chance, BULK, chance, QUESTION])))[0] == QUESTION
+
+
 def test_the_last_word_of_the_user_is_always_asked_and_a_question_is_found_far_back():
     turns = [("user", f"{BULK}\n\n{QUESTION}"), ("assistant", "Here."), ("user", "And the gate.")]
     assert outline(*turns)[0] == f"{QUESTION}\nAnd the gate."
