@@ -16,7 +16,7 @@ extra = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.to
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
 .PHONY: install run chat test lint simulate sanitize emulate cuda-compile gpu-check gpu-kit packaging bench
-.PHONY: soak router replicas oracles cache-divergence lock clean
+.PHONY: soak clients router replicas oracles cache-divergence lock clean
 
 install: .venv/.serve $(if $(CUDA),.venv/.cuda$(CUDA))
 
@@ -30,7 +30,7 @@ router: .venv-router/.ready
 	PATH="$(CURDIR)/.venv-router/bin:$$PATH" exec deploy/router.sh $(REPLICAS) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -44,6 +44,10 @@ simulate: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/pytest -q tests/soak/judging.py tests/soak/mishaps.py
 	$(BIN)/python -m tests.soak $(ARGS)
+
+clients: .venv/.dev
+	$(if $(AGENTS_BIN),,$(error Set AGENTS_BIN to the folder that has codex, claude and opencode))
+	AGENTS_BIN="$(AGENTS_BIN)" $(BIN)/pytest -q tests/clients $(ARGS)
 
 sanitize: .venv/.dev
 	$(BIN)/pytest -q --timeout 1200 tests/sanitized $(ARGS)

@@ -17,6 +17,14 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Workers get cores of their own, since kernel threads that wait for one another are slow on a shared one."""
+    if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
+        number, count = int(config.workerinput["workerid"].removeprefix("gw")), config.workerinput["workercount"]
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[number % count :: count] or cores)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of outside test vectors that may lie beside the checkout."""

@@ -38,7 +38,7 @@ def bounded_connection(settings: Settings) -> type[H11Protocol]:
 
 
 def refusal_of_connection(scope: Scope) -> Failure | None:
-    refusal: Failure | None = scope["state"].get(_REFUSAL)
+    refusal: Failure | None = scope.get("state", {}).get(_REFUSAL)
     return refusal
 
 

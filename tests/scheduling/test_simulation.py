@@ -36,15 +36,8 @@ def test_the_promises_hold_after_every_step(model, hybrid, drafted, drafter, lar
         seen["requests"] += len(simulation.clients)
     print({str(name): count for name, count in sorted(seen.items())})
     if len(SEEDS) >= 120:
-        hard_cases = {
-            "rollback",
-            "preempt",
-            "compaction",
-            "sleep",
-            "cache hit",
-            State.DONE,
-            *set(Trouble) - {Trouble.UNREAD},
-        }
+        hard_cases = {"rollback", "preempt", "compaction", "sleep", "cache hit", State.DONE}
+        hard_cases |= set(Trouble) - {Trouble.UNREAD}
         hard_cases |= {f"left in {state}" for state in TRANSITIONS}
         hard_cases |= {f"{move} {role}" for move in ("park", "unpark") for role in ("target", "draft", "drafter")}
         hard_cases |= {"clamp chunk_tokens", "clamp draft_width", "evict host", "evict nowhere"}
