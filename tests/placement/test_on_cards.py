@@ -84,7 +84,7 @@ def test_f14_if_nothing_fits_it_exits_with_the_table_before_loading(moe, tmp_pat
 
 
 def test_with_no_flags_a_model_too_large_for_the_card_is_served(moe):
-    whole = plan(moe, "--device", "cuda", "--memory", "1GiB", "--prompt-tokens", 8192)
+    whole = plan(moe, "--device", "cuda", "--memory", "1GiB", "--prompt-tokens", 8192, "--no-prefix-cache")
     with serve(moe, "--device", "cuda", "--memory", whole["peak_bytes"] - 1, env=emulator.environment()) as server:
         [loaded] = server.trace("loaded")
         assert "the experts of 1 of 2 layers" in loaded["placement"] and loaded["max_prompt_tokens"] >= 8192

@@ -9,8 +9,9 @@ from engine.memory.footprint import Footprint
 from engine.memory.ledger import Ledger
 from engine.programs.program import Shape
 from engine.scheduling import queue
+from engine.scheduling.job import Exit
 from engine.units import GIB, MIB
-from statemachine import State
+from statemachine import Event, State
 from tests.simulation.world import Simulation
 
 
@@ -123,6 +124,21 @@ def test_a_short_chat_does_not_wait_for_100k_tokens_on_the_27b(large):
     while not short.endings:
         simulation.turn()
     assert path(short).endswith("DONE") and 512 < long.jobs[0].stored < 3000
+
+
+def test_a_client_that_leaves_while_its_request_is_in_repark_ends_it_once(model):
+    simulation, states = scene(model), []
+    client = simulation.submit(100, 50, stops=False)
+    [job] = client.jobs
+
+    def leave_during_the_step():
+        if job.machine.state is not State.IDLE:
+            states.append(job.machine.state)
+            simulation.scheduler.dismiss(job, Exit(Event.CANCELLED, "client_left"))
+
+    simulation.turn(leave_during_the_step)
+    simulation.finish()
+    assert states == [State.PARKED, State.REPARK] and path(client) == "IDLE PARKED REPARK CANCELLED"
 
 
 def test_a_request_that_waits_too_long_is_refused(model):

@@ -38,7 +38,7 @@ def test_the_promises_hold_after_every_step(model, hybrid, drafted, drafter, lar
     if len(SEEDS) >= 120:
         hard_cases = {"rollback", "preempt", "compaction", "sleep", "cache hit", State.DONE}
         hard_cases |= set(Trouble) - {Trouble.UNREAD}
-        hard_cases |= {f"left in {state}" for state in TRANSITIONS}
+        hard_cases |= {f"left in {state}" for state in TRANSITIONS if state is not State.REPARK}  # It has a scene.
         hard_cases |= {f"{move} {role}" for move in ("park", "unpark") for role in ("target", "draft", "drafter")}
         hard_cases |= {"clamp chunk_tokens", "clamp draft_width", "evict host", "evict nowhere"}
         hard_cases |= {"failed allocation", "failed copy", "failed launch"}

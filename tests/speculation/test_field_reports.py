@@ -104,7 +104,7 @@ def test_f12_draft_scratch_follows_the_chunk(real):
 
 
 def test_f13_deep_in_a_quantised_cache_the_widest_width_that_fits_is_granted(real):
-    flags = [*Q8_CACHE, "--prompt-tokens", 116_000, "--max-tokens", 32]
+    flags = [*Q8_CACHE, "--prompt-tokens", 116_000, "--max-tokens", 32, "--no-prefix-cache"]
     narrow = plan_27b(real, *flags, "--budget", 12, "--memory", "24GiB")
     clamped = plan_27b(real, *flags, "--budget", 64, "--memory", narrow["peak_bytes"])
     assert narrow["draft_width"] == 12 and clamped["draft_width"] == 15  # Both are steps of 16 rows.
