@@ -142,3 +142,15 @@ def test_a_drafts_context_has_no_holes(files, cpu, draft, mishap):
         rig.finish()
     assert len(seen) > 5
     np.testing.assert_equal(dict(seen), {length: undisturbed[length] for length in seen})
+
+
+def test_b23_twenty_prompts_get_the_same_tokens_at_every_width(files, cpu):
+    """The model is its own draft, so its guesses are right."""
+    answers = []
+    for width in (0, 1, 4, 8):
+        with Rig(files["dense"], cpu, draft=str(files["dense"]), budget=width, max_running=2) as rig:
+            jobs = [rig.submit(range(index, 2 * index + 3), 20) for index in range(20)]
+            rig.finish()
+        assert any(job.draft.accepted for job in jobs) == (width > 0)
+        answers.append([rig.picks[job] for job in jobs])
+    assert all(each == answers[0] for each in answers)
