@@ -78,7 +78,7 @@ def _draft(text: str) -> str:
 
 
 def _cache_ram(text: str) -> int | float | None:
-    """A bare number is mebibytes, and -1 is no limit, as for llama-server."""
+    """A bare number is mebibytes, as for llama-server. Its -1, for no limit, gets the default."""
     word = text.strip()
     return None if word == "-1" else int(word) * 2**20 if word.isdecimal() and int(word) < 2**20 else values.size(word)
 

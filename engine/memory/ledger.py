@@ -103,16 +103,15 @@ class Ledger:
         """What one allocation of this size really takes."""
         return round_up(nbytes, self.granule_bytes)
 
-    def shortfall(self, totals: Mapping[Item, int]) -> Shortfall | None:
-        """Whether these items could grow or shrink to these totals, with the others as they are."""
-        items = {**self.items, **totals}
+    def shortfall(self, items: Mapping[Item, int]) -> Shortfall | None:
+        """Whether the budget would hold these, and nothing else."""
         return Shortfall(self.device, items, self.budget_bytes) if sum(items.values()) > self.budget_bytes else None
 
     def reserve(self, item: Item, sizes: Sequence[int]) -> list[Lease] | Shortfall:
         """One lease for each size: all of them, or none."""
         leases = [Lease(item, self.charge(nbytes)) for nbytes in sizes]
         total = self.items[item] + sum(lease.nbytes for lease in leases)
-        if shortfall := self.shortfall({item: total}):
+        if shortfall := self.shortfall({**self.items, item: total}):
             return shortfall
         self.items[item] = total
         self.peak_bytes = max(self.peak_bytes, self.leased_bytes)

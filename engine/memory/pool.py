@@ -79,8 +79,7 @@ class MemoryPool:
 
     def shortfall(self, sequences: int, pages: int, shape: Shape, with_draft: bool = False) -> Shortfall | None:
         """Whatever is held now, since all else can be parked or evicted."""
-        items, budget_bytes = self.cost(sequences, pages, shape, with_draft), self.ledger.budget_bytes
-        return Shortfall(self.ledger.device, items, budget_bytes) if sum(items.values()) > budget_bytes else None
+        return self.ledger.shortfall(self.cost(sequences, pages, shape, with_draft))
 
     def room_for_pages_bytes(self, shapes: Iterable[Shape], with_draft: bool = False) -> int:
         """What the budget leaves a lone sequence that must be able to take any of these steps."""

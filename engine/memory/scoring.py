@@ -21,6 +21,7 @@ class ScoringPool(MemoryPool):
         self._window_pages = ceil_div(drafter.shape.rows, PAGE_TOKENS)
         state_bytes = self.pages.bytes_for(self._window_pages) + self.recurrent_bytes
         self.working_bytes = state_bytes + self.scratch_bytes(drafter.shape)
+        self.active_bytes = self.weight_bytes + self.working_bytes
 
     @property
     def needs(self) -> dict[Item, int]:

@@ -73,9 +73,10 @@ class PrefixCache:
         self._publish(job)
         room_bytes, pages = demand()
         rooms = [room - pool.recurrent_bytes for room, pool in zip(room_bytes, self._pools, strict=True)]
-        fits = all(pool.pages.bytes_for(pages) <= room for room, pool in zip(rooms, self._pools, strict=True))
+        beside = Demand(rooms, pages)
+        fits = beside.fits(self._pools)
         snapshot = self._new_snapshot(job)
-        if snapshot and fits and (eviction := self.store.make_room(Demand(rooms, pages), "memory_short")):
+        if snapshot and fits and (eviction := self.store.make_room(beside, "memory_short")):
             return eviction
         del job.stops[0]
         if snapshot is None:

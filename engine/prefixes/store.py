@@ -21,6 +21,10 @@ class Demand(NamedTuple):
     room_bytes: Sequence[int]  # What each device's budget leaves for pages and the cache.
     pages: int
 
+    def fits(self, pools: Sequence[MemoryPool]) -> bool:
+        """Once all that is idle has given way."""
+        return all(pool.pages.bytes_for(self.pages) <= room for pool, room in zip(pools, self.room_bytes, strict=True))
+
 
 class Store:
     def __init__(

@@ -31,7 +31,7 @@ class Fitting:
     ) -> None:
         self._pools, self._cache, self._settings = pools, cache, settings
         self._least_chunk, self._draft = least_chunk_tokens, draft
-        self._scoring_bytes = scoring.weight_bytes + scoring.working_bytes if scoring else 0
+        self._scoring_bytes = scoring.active_bytes if scoring else 0
 
     def has_room_for(self, jobs: Sequence[Job]) -> bool:
         """At full speed, though with no draft.
@@ -40,7 +40,7 @@ class Fitting:
         """
         step = share(jobs, self.wanted_chunk(jobs))._replace(scoring=_first_to_compress(jobs))
         pages = sum(job.pages_needed(further_tokens=PAGE_TOKENS) for job in jobs) - self._cache.shared_pages
-        return self._fits(self.demand(step, jobs)._replace(pages=pages))
+        return self.demand(step, jobs)._replace(pages=pages).fits(self._pools)
 
     def demand(self, step: Step, jobs: Sequence[Job]) -> Demand:
         """Of these jobs, none of which is compressing, with the target resident."""
@@ -53,7 +53,7 @@ class Fitting:
 
     def at_rest(self, jobs: Sequence[Job], *, holds_draft: bool) -> Step:
         """No step at all: what these jobs hold between two."""
-        return Step({}, holds_draft=holds_draft and self._fits(self.demand(Step({}, holds_draft=True), jobs)))
+        return Step({}, holds_draft=holds_draft and self.demand(Step({}, holds_draft=True), jobs).fits(self._pools))
 
     def wanted_chunk(self, jobs: Sequence[Job]) -> int:
         return wanted_chunk(jobs, self._settings.ubatch_size)
@@ -75,7 +75,7 @@ class Fitting:
         for each in [scoring] if scoring in (None, jobs[0]) else [None] if starved else [scoring, None]:
             least = self._least_chunk
             for step, chunk in [(share(readers, least), least)] if starved else self._choices(readers, holds_draft):
-                if self._fits(self.demand(step := step._replace(scoring=each), readers)):
+                if self.demand(step := step._replace(scoring=each), readers).fits(self._pools):
                     return step, chunk
         return None
 
@@ -107,10 +107,6 @@ class Fitting:
                 yield Step(rows, 0, True, draft.reading_shapes(sum(rows.values())) if is_reading else ()), chunk
         for chunk in _halvings(wanted, self._least_chunk):
             yield share(jobs, chunk), chunk
-
-    def _fits(self, demand: Demand) -> bool:
-        rooms = zip(self._pools, demand.room_bytes, strict=True)
-        return all(pool.pages.bytes_for(demand.pages) <= room_bytes for pool, room_bytes in rooms)
 
 
 def _first_to_compress(jobs: Sequence[Job]) -> Job | None:

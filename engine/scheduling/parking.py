@@ -49,7 +49,7 @@ class Parking:
     def make_way_for_scoring(self, job: Job, *, starved: bool) -> Demand:
         """The same, for a step in which only the drafter runs."""
         assert self._scoring is not None
-        main, scoring_bytes = self._pools[MAIN], self._scoring.weight_bytes + self._scoring.working_bytes
+        main, scoring_bytes = self._pools[MAIN], self._scoring.active_bytes
         for pool in self._pools:
             pool.release_scratch()
 
