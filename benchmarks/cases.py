@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.peer import q4_k_m
 from engine.files import cache, locate
 from engine.units import GIB
 from tests.support.stand_ins import QWEN3_30B_A3B, QWEN35_0_8B, QWEN36_27B, StandIn
@@ -18,6 +17,12 @@ class Case:
     find: Callable[[], Path]
     budget_bytes: int | None = None  # For a model too large to be in memory twice.
     speculates: bool = False  # Then the peer is plain decoding.
+
+
+def _q4_k_m(checkpoint: str) -> Path:
+    from benchmarks.peer import q4_k_m  # Saved results can be shown without llama.cpp.
+
+    return q4_k_m(checkpoint)
 
 
 def _written(stand_in: StandIn) -> Path:
@@ -34,10 +39,10 @@ _SIXTH_OF_30B = StandIn("Qwen3-30B-A3B-sixth-Q4_K_M", replace(QWEN3_30B_A3B.blue
 
 CASES = {
     "360m": Case("SmolLM2-360M, Q8_0", partial(locate, "hf:HuggingFaceTB/SmolLM2-360M-Instruct")),
-    "1.7b": Case("SmolLM2-1.7B, Q4_K_M", partial(q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct")),
+    "1.7b": Case("SmolLM2-1.7B, Q4_K_M", partial(_q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct")),
     "drafts": Case(
         "Speculation on SmolLM2-1.7B, Q4_K_M",
-        partial(q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+        partial(_q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"),
         speculates=True,
     ),
     "hybrid": Case("Random weights in Qwen3.5-0.8B's shapes, Q4_K_M", partial(_written, QWEN35_0_8B)),
@@ -47,7 +52,7 @@ CASES = {
     ),
     "27b": Case("Random weights in Qwen3.6-27B's shapes, Q4_K_M", partial(_written, QWEN36_27B), 16 * GIB + GIB // 2),
 }
-USUAL = [name for name, case in CASES.items() if case.budget_bytes is None]
+USUAL = ["360m", "1.7b", "hybrid"]
 
 
 def case_for(name: str) -> Case:

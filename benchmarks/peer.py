@@ -12,9 +12,11 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.turns import PeerFailed
 from engine.files import cache, locate
 
 BATCH_TOKENS = 512
+SHALLOW_CONTEXT_TOKENS = 768
 
 Model = NewType("Model", int)  # An address in the library.
 
@@ -48,7 +50,7 @@ def loaded(path: Path) -> Iterator[Model]:
     options = llama.llama_model_default_params()
     options.load_mode = llama.LLAMA_LOAD_MODE_NONE  # Mapped weights could be evicted, and the disk would be timed.
     if not (model := llama.llama_model_load_from_file(bytes(path), options)):
-        raise RuntimeError(f"llama.cpp could not load {path}")
+        raise PeerFailed(f"llama.cpp could not load {path}")
     try:
         yield model
     finally:
@@ -59,11 +61,22 @@ class Peer:
     """One way to run a model. Several share its weights."""
 
     def __init__(
-        self, model: Model, threads: int, *, flash_attention: bool, sequences: int = 1, f32_cache: bool = False
+        self,
+        model: Model,
+        threads: int,
+        *,
+        flash_attention: bool,
+        sequences: int = 1,
+        f32_cache: bool = False,
+        depth_tokens: int = 0,
     ) -> None:
+        """With a depth, call `fill` first. Every speed is then measured after that many tokens."""
+        self._depth_tokens = depth_tokens
+        self._can_rewind = not (llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model))
+        self._filled_state: ctypes.Array[ctypes.c_uint8] | None = None
         self._vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         options = llama.llama_context_default_params()
-        options.n_ctx, options.n_seq_max = 768 * sequences, sequences
+        options.n_ctx, options.n_seq_max = (depth_tokens + SHALLOW_CONTEXT_TOKENS) * sequences, sequences
         options.n_batch = options.n_ubatch = BATCH_TOKENS
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash_attention)
@@ -71,7 +84,7 @@ class Peer:
             options.type_k = options.type_v = llama.GGML_TYPE_F32
         self._context = llama.llama_init_from_model(model, options)
         if not self._context:
-            raise RuntimeError("llama.cpp could not make a context")
+            raise PeerFailed("llama.cpp could not make a context")
         self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
 
     def __enter__(self) -> Self:
@@ -91,18 +104,26 @@ class Peer:
             rows.append(np.ctypeslib.as_array(llama.llama_get_logits(self._context), shape).copy())
         return np.concatenate(rows)
 
-    def prefill_speed(self, tokens: int) -> float:
+    def fill(self) -> None:
         self._forget()
-        rows = [(0, position, self._any_token(), position == tokens - 1) for position in range(tokens)]
+        for first in range(0, self._depth_tokens, BATCH_TOKENS):
+            self._step(self._prompt(first, min(first + BATCH_TOKENS, self._depth_tokens)))
+        if not self._can_rewind:
+            self._filled_state = state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
+            llama.llama_state_seq_get_data(self._context, state, len(state), 0)
+
+    def prefill_speed(self, tokens: int) -> float:
+        self._return_to_depth()
+        rows = self._prompt(self._depth_tokens, self._depth_tokens + tokens)
         began = time.perf_counter()
         self._step(rows)
         return tokens / (time.perf_counter() - began)
 
     def decode_speed(self, tokens: int, sequences: int = 1) -> float:
         """Total tokens a second. As in llama-bench, nothing is sampled or sent."""
-        self._forget()
+        self._return_to_depth()
         began = time.perf_counter()
-        for position in range(tokens):
+        for position in range(self._depth_tokens, self._depth_tokens + tokens):
             self._step([(sequence, position, self._any_token(), True) for sequence in range(sequences)])
         return tokens * sequences / (time.perf_counter() - began)
 
@@ -113,8 +134,22 @@ class Peer:
             batch.token[index], batch.pos[index], batch.logits[index] = token, position, wants_logits
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
         if status := llama.llama_decode(self._context, batch):
-            raise RuntimeError(f"llama_decode returned {status}")
+            raise PeerFailed(f"llama_decode returned {status}")
         llama.llama_synchronize(self._context)
+
+    def _prompt(self, start: int, stop: int) -> list[tuple[int, int, int, bool]]:
+        return [(0, position, self._any_token(), position == stop - 1) for position in range(start, stop)]
+
+    def _return_to_depth(self) -> None:
+        memory = llama.llama_get_memory(self._context)
+        if self._depth_tokens and self._can_rewind:
+            llama.llama_memory_seq_rm(memory, 0, self._depth_tokens, -1)
+        else:
+            self._forget()
+        if state := self._filled_state:
+            llama.llama_state_seq_set_data(self._context, state, len(state), 0)
+        if (held_tokens := llama.llama_memory_seq_pos_max(memory, 0) + 1) != self._depth_tokens:
+            raise PeerFailed(f"llama.cpp holds {held_tokens:,} tokens where it should hold {self._depth_tokens:,}")
 
     def _forget(self) -> None:
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)

@@ -1,82 +1,135 @@
-"""Timing both engines on one file.
+"""Timing all the engines on one file.
 
 Parkade is timed at a client, over HTTP, sampling and all. llama.cpp is timed in process, on both its attention paths.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import httpx
+import psutil
 
 from api.client.connection import Client
-from api.client.launch import local_server
-from api.client.measure import decode_speed, prefill_speed
-from benchmarks.peer import Peer, loaded
-from engine.units import KIB
+from api.client.launch import LocalServer, local_server
+from api.client.measure import DeepContext, decode_speed, prefill_speed
+from api.errors import CommandError
+from benchmarks.llama_bench import LlamaBench
+from benchmarks.machine import Probe
+from benchmarks.measures import LLAMA_CPP, PARKADE, Measure
+from benchmarks.results import Comparison, Memory
+from benchmarks.turns import Trial, announced, excusing, take_turns
+from benchmarks.work import Work
+from engine.files import ModelFile
+from engine.units import GIB, KIB
 
-PROMPT_TOKENS, OUTPUT_TOKENS, STREAMS = 512, 64, 8
 LARGE_OUTPUT_TOKENS = 16
-PREFILL, DECODE, BATCHED = f"prefill {PROMPT_TOKENS}", "decode", f"{STREAMS} streams, total"
-PARKADE, PEERS = "Parkade", {"llama.cpp, flash attention": True, "llama.cpp, plain attention": False}
-
-Trials = dict[tuple[str, str], Callable[[], float]]
-Runs = dict[tuple[str, str], list[float]]  # Tokens a second, by measure and contender.
+WARM_UP_PROMPT_TOKENS, WARM_UP_OUTPUT_TOKENS = 32, 4
+ATTENTION_PATHS = {"flash attention": True, "plain attention": False}
 
 
 @dataclass(frozen=True)
-class Memory:
-    budget_bytes: int
-    ledger_peak_bytes: int
-    resident_peak_bytes: int
+class Setup:
+    threads: int
+    rounds: int
+    measures: Sequence[Measure]
+    further_peers: Sequence[LlamaBench]
+    probe: Probe
 
 
-def side_by_side(path: Path, threads: int, rounds: int) -> Runs:
-    """The engines take turns, so that noise falls on both."""
-    with ExitStack() as stack:
-        server = stack.enter_context(local_server([str(path), "--device=cpu", f"--threads={threads}"]))
-        client, model = stack.enter_context(Client(server.url)), stack.enter_context(loaded(path))
-        trials: Trials = {
-            (PREFILL, PARKADE): partial(prefill_speed, client, PROMPT_TOKENS),
-            (DECODE, PARKADE): partial(decode_speed, client, OUTPUT_TOKENS),
-            (BATCHED, PARKADE): partial(decode_speed, client, OUTPUT_TOKENS, STREAMS),
-        }
-        for name, flash in PEERS.items():
-            alone, batched = (
-                stack.enter_context(Peer(model, threads, flash_attention=flash, sequences=sequences))
-                for sequences in (1, STREAMS)
-            )
-            trials[PREFILL, name] = partial(alone.prefill_speed, PROMPT_TOKENS)
-            trials[DECODE, name] = partial(alone.decode_speed, OUTPUT_TOKENS)
-            trials[BATCHED, name] = partial(batched.decode_speed, OUTPUT_TOKENS, STREAMS)
-        return _in_turns(trials, rounds)
+def side_by_side(title: str, path: Path, setup: Setup) -> Comparison:
+    file = ModelFile(path)
+    comparison = Comparison(title, Work.of(file), [])
+    context_tokens = file.integer(f"{file.text('general.architecture')}.context_length")
+    for measure in setup.measures:
+        if measure.depth_tokens + measure.tokens < context_tokens:
+            comparison.measures.append(measure)
+        else:
+            comparison.notes.append(f"Left out: {measure.label}. The model's context is {context_tokens:,} tokens.")
+    if not comparison.measures:
+        return comparison
+    with local_server(_arguments(path, setup)) as server, Client(server.url) as client, ExitStack() as stack:
+        trials = _parkade_trials(client, comparison.measures)
+        with excusing(comparison, LLAMA_CPP):
+            trials += _llama_cpp_trials(stack, path, setup.threads, comparison.measures)
+        for peer in setup.further_peers:
+            trials += peer.trials(path, setup.threads, comparison.measures)
+        take_turns(comparison, trials, setup.rounds, setup.probe)
+    return comparison
 
 
-def one_at_a_time(path: Path, threads: int, rounds: int, budget_bytes: int) -> tuple[Runs, Memory]:
-    """Decode alone, with Parkade held to a budget, and gone before llama.cpp loads."""
-    arguments = [str(path), "--device=cpu", f"--threads={threads}", f"--memory={budget_bytes}B"]
-    with local_server(arguments) as server, Client(server.url) as client:
-        runs = _in_turns({(DECODE, PARKADE): partial(decode_speed, client, LARGE_OUTPUT_TOKENS)}, rounds)
-        [ledger] = httpx.get(f"{server.url}/status", trust_env=False).json()["memory"]
-        memory = Memory(ledger["budget_bytes"], ledger["peak_bytes"], _resident_peak_bytes(server.process.pid))
-    with loaded(path) as model, ExitStack() as stack:
-        peers = {name: stack.enter_context(Peer(model, threads, flash_attention=on)) for name, on in PEERS.items()}
-        trials = {(DECODE, name): partial(peer.decode_speed, LARGE_OUTPUT_TOKENS) for name, peer in peers.items()}
-        return runs | _in_turns(trials, rounds), memory
+def one_at_a_time(title: str, path: Path, setup: Setup, budget_bytes: int) -> Comparison:
+    """Decode alone, with Parkade held to a budget, and each engine gone before the next loads."""
+    measures = [replace(each, tokens=LARGE_OUTPUT_TOKENS) for each in setup.measures if each.name == "decode"]
+    comparison = Comparison(title, Work.of(ModelFile(path)), measures)
+    if not measures:
+        comparison.notes.append("Only decode is measured on a model of this size.")
+        return comparison
+    if (available_bytes := psutil.virtual_memory().available) < budget_bytes:
+        raise CommandError(f"it needs {budget_bytes / GIB} GiB of memory, but {available_bytes / GIB:.1f} are free")
+    with local_server([*_arguments(path, setup), f"--memory={budget_bytes}B"]) as server, Client(server.url) as client:
+        take_turns(comparison, _parkade_trials(client, measures), setup.rounds, setup.probe)
+        comparison.memory = _memory_of(server)
+    with excusing(comparison, LLAMA_CPP), ExitStack() as stack:
+        take_turns(comparison, _llama_cpp_trials(stack, path, setup.threads, measures), setup.rounds)
+    for peer in setup.further_peers:
+        take_turns(comparison, peer.trials(path, setup.threads, measures), setup.rounds)
+    return comparison
 
 
-def _in_turns(trials: Mapping[tuple[str, str], Callable[[], float]], rounds: int) -> Runs:
-    runs = defaultdict(list)
-    for _ in range(1 + rounds):
-        for key in sorted(trials):
-            runs[key].append(trials[key]())
-    return {key: speeds[1:] for key, speeds in runs.items()}  # The first round only warms up.
+def _arguments(path: Path, setup: Setup) -> list[str]:
+    return [str(path), "--device=cpu", f"--threads={setup.threads}"]
 
 
-def _resident_peak_bytes(pid: int) -> int:
-    [peak_kib] = re.findall(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(peak_kib) * KIB
+def _parkade_trials(client: Client, measures: Sequence[Measure]) -> list[Trial]:
+    with announced(f"warming up: {PARKADE}"):
+        prefill_speed(client, WARM_UP_PROMPT_TOKENS)
+        decode_speed(client, WARM_UP_OUTPUT_TOKENS)
+    deep = {}
+    for depth_tokens in {measure.depth_tokens for measure in measures} - {0}:
+        with announced(f"filling {depth_tokens:,} tokens: {PARKADE}"):
+            deep[depth_tokens] = DeepContext(client, depth_tokens)
+
+    def speed(measure: Measure) -> float:
+        if context := deep.get(measure.depth_tokens):
+            return (context.prefill_speed if measure.is_prefill else context.decode_speed)(measure.tokens)
+        if measure.is_prefill:
+            return prefill_speed(client, measure.tokens)
+        return decode_speed(client, measure.tokens, measure.streams)
+
+    return [_trial(PARKADE, "", measure, partial(speed, measure)) for measure in measures]
+
+
+def _llama_cpp_trials(stack: ExitStack, path: Path, threads: int, measures: Sequence[Measure]) -> list[Trial]:
+    """No context is larger than its measures need, since that could slow it."""
+    from benchmarks.peer import Peer, loaded  # Saved results can be shown without llama.cpp.
+
+    model, trials = stack.enter_context(loaded(path)), []
+    for variant, flash in ATTENTION_PATHS.items():
+        contexts = {}
+        for streams, depth_tokens in sorted({(measure.streams, measure.depth_tokens) for measure in measures}):
+            peer = Peer(model, threads, flash_attention=flash, sequences=streams, depth_tokens=depth_tokens)
+            contexts[streams, depth_tokens] = stack.enter_context(peer)
+            activity = f"filling {depth_tokens:,} tokens" if depth_tokens else "warming up"
+            with announced(f"{activity}: {LLAMA_CPP}, {variant}"):
+                peer.fill()
+                peer.prefill_speed(WARM_UP_PROMPT_TOKENS)
+                peer.decode_speed(WARM_UP_OUTPUT_TOKENS, streams)
+        for measure in measures:
+            peer = contexts[measure.streams, measure.depth_tokens]
+            speed = peer.prefill_speed if measure.is_prefill else partial(peer.decode_speed, sequences=measure.streams)
+            trials.append(_trial(LLAMA_CPP, variant, measure, partial(speed, measure.tokens)))
+    return trials
+
+
+def _trial(engine: str, variant: str, measure: Measure, speed: Callable[[], float]) -> Trial:
+    return Trial(engine, [measure], lambda: [speed()], variant)
+
+
+def _memory_of(server: LocalServer) -> Memory:
+    [ledger] = httpx.get(f"{server.url}/status", trust_env=False).json()["memory"]
+    [peak_kib] = re.findall(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{server.process.pid}/status").read_text())
+    return Memory(ledger["budget_bytes"], ledger["peak_bytes"], int(peak_kib) * KIB)

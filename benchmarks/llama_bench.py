@@ -1,0 +1,91 @@
+"""Any `llama-bench` as a peer: llama.cpp's own, or a fork's."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Self
+
+import msgspec
+
+from api.errors import CommandError
+from benchmarks.measures import Measure
+from benchmarks.turns import PeerFailed, Trial
+
+TIMEOUT_S = 3600
+
+
+class _Test(msgspec.Struct):
+    n_prompt: int
+    n_gen: int
+    n_threads: int
+    avg_ts: Annotated[float, msgspec.Meta(gt=0)]
+    n_depth: int = 0
+
+
+@dataclass(frozen=True)
+class LlamaBench:
+    name: str
+    command: Sequence[str]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From `[NAME=]PATH [ARGUMENT ...]`, quoted as for a shell."""
+        named = re.fullmatch(r"([\w.+-]+)=(.*)", text, re.DOTALL)
+        name, line = named.groups() if named else ("llama-bench", text)
+        try:
+            program, *arguments = [line] if shutil.which(line) else shlex.split(line) or [""]
+        except ValueError as error:
+            raise CommandError(f"--llama-bench {text!r}: {error}") from None
+        if not (found := shutil.which(os.path.expanduser(program))):  # noqa: PTH111 (Path would drop a leading "./".)
+            raise CommandError(f"--llama-bench: {program!r} is not an executable file")
+        return cls(name, [found, *arguments])
+
+    @property
+    def description(self) -> str:
+        return shlex.join([Path(self.command[0]).name, *self.command[1:]])
+
+    def trials(self, path: Path, threads: int, measures: Sequence[Measure]) -> list[Trial]:
+        """It has no step of several sequences, and would fill a deep context anew in every process."""
+        able = [measure for measure in measures if measure.streams == 1 and not measure.depth_tokens]
+        return [Trial(self.name, able, partial(self.speeds, path, threads, able))] if able else []
+
+    def speeds(self, path: Path, threads: int, measures: Sequence[Measure]) -> list[float]:
+        """From one process. Where its arguments list several settings, as `-fa 0,1` does, the fastest counts."""
+        wanted = [(each.tokens, 0) if each.is_prefill else (0, each.tokens) for each in measures]
+        prompt_tokens, output_tokens = map(max, zip(*wanted, strict=True))
+        options = {"-m": path, "-t": threads, "-p": prompt_tokens, "-n": output_tokens, "-ngl": 0, "-r": 1}
+        output = self._output([str(word) for option in options.items() for word in option])
+        tests = [test for test in _tests_in(output) if test.n_threads == threads and not test.n_depth]
+        found = [[test.avg_ts for test in tests if (test.n_prompt, test.n_gen) == tokens] for tokens in wanted]
+        if missing := [measure.label for measure, speeds in zip(measures, found, strict=True) if not speeds]:
+            raise PeerFailed(f"its output has no speed for {' or '.join(missing)}")
+        return list(map(max, found))
+
+    def _output(self, options: Sequence[str]) -> str:
+        command = [*self.command, *options, "-o", "json"]
+        try:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_S)
+        except OSError as error:
+            raise PeerFailed(f"it did not start: {error.strerror}") from None
+        except subprocess.TimeoutExpired:
+            raise PeerFailed(f"it took over {TIMEOUT_S} s") from None
+        if done.returncode:
+            lines = done.stderr.decode(errors="replace").strip().splitlines()
+            reasons = [line for line in lines if re.search("error|assert", line, re.IGNORECASE)] or lines
+            raise PeerFailed(": ".join([f"exit status {done.returncode}", *reasons[-1:]]))
+        return done.stdout.decode(errors="replace")
+
+
+def _tests_in(output: str) -> Iterator[_Test]:
+    """One at a time, because forks print notices in the middle of the array."""
+    for brace in re.finditer("{", output):
+        with suppress(ValueError, msgspec.ValidationError):
+            yield msgspec.convert(json.JSONDecoder().raw_decode(output, brace.start())[0], _Test)

@@ -1,0 +1,182 @@
+// How fast this machine reads memory and multiplies bytes: `machine THREADS BUFFER_BYTES PASSES`.
+//   Prints:  bytes a second, operations a second (a multiply-add is two), and the name of the instruction.
+//   Work:    threads claim chunks as an engine's do, so a slow core does not hold up a fast one.
+//   Limit:   both figures are ceilings. Each loop does the least that any kernel could, and the best pass counts.
+
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+
+// OPAQUE hides a value from the compiler, which would otherwise multiply once and reuse the product.
+#if defined(__AVX2__)
+#include <immintrin.h>
+#define OPAQUE(value) __asm__ volatile("" : "+v"(value))
+#if defined(__AVX512VNNI__)
+typedef __m512i Bytes, Sums;
+#define INSTRUCTION "AVX-512 VNNI"
+#define DOT(sums, a, b) _mm512_dpbusd_epi32(sums, a, b)
+#elif defined(__AVX512BW__)
+typedef __m512i Bytes, Sums;
+#define INSTRUCTION "AVX-512 maddubs"
+#define DOT(sums, a, b) _mm512_add_epi16(sums, _mm512_maddubs_epi16(a, b))
+#elif defined(__AVXVNNI__)
+typedef __m256i Bytes, Sums;
+#define INSTRUCTION "AVX VNNI"
+#define DOT(sums, a, b) _mm256_dpbusd_avx_epi32(sums, a, b)
+#else  // Sums stay in 16 bits, as narrow weights allow for a while. Widening them would take a second multiply.
+typedef __m256i Bytes, Sums;
+#define INSTRUCTION "AVX2 maddubs"
+#define DOT(sums, a, b) _mm256_add_epi16(sums, _mm256_maddubs_epi16(a, b))
+#endif
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+typedef int8x16_t Bytes;
+typedef int32x4_t Sums;
+#define OPAQUE(value) __asm__ volatile("" : "+w"(value))
+#define INSTRUCTION "NEON sdot"
+#define DOT(sums, a, b) vdotq_s32(sums, a, b)
+#else
+typedef struct { int8_t at[256]; } Bytes;
+typedef uint32_t Sums;
+#define OPAQUE(value) __asm__ volatile("" : "+m"(value))
+#define INSTRUCTION "plain C"
+#define DOT(sums, a, b) plain_dot(sums, &(a), &(b))
+static inline Sums plain_dot(Sums sums, const Bytes *a, const Bytes *b) {
+    for (size_t index = 0; index < sizeof(Bytes); index++) sums += a->at[index] * b->at[index];
+    return sums;
+}
+#endif
+
+enum {
+    LINE_BYTES = 64,
+    HUGE_PAGE_BYTES = 2 << 20,
+    MOST_STREAMS = 8,
+    CHUNK_BYTES = MOST_STREAMS * 4099 * LINE_BYTES,  // No power of two, which would put all streams in one cache set.
+    CHAINS = 12,  // Independent sums: enough to hide the latency, and few enough for 16 registers.
+    CHUNK_PRODUCTS = CHAINS << 20,
+    PRODUCT_CHUNKS_PER_THREAD = 64,
+};
+
+static const size_t AHEAD_BYTES[] = {0, 512, 2048};  // How far to prefetch; 0 leaves it to the processor.
+
+typedef struct { size_t streams, ahead_bytes; } Pattern;
+typedef void Task(size_t chunk, Pattern pattern);
+
+static size_t threads, buffer_chunks, passes;
+static char *buffer;
+static atomic_size_t next_chunk, arrivals;
+static double best_bytes_per_s, best_operations_per_s;
+
+static void fill(size_t chunk, Pattern unused) {
+    memset(buffer + chunk * CHUNK_BYTES, (int)chunk | 1, CHUNK_BYTES);  // Untouched pages are all one page of zeros.
+}
+
+// One load brings in a whole line, and leaves the processor the most room to run ahead.
+static inline __attribute__((always_inline)) void read_streams(const char *start, size_t streams, size_t ahead_bytes) {
+    size_t stream_bytes = CHUNK_BYTES / streams;
+    for (size_t offset = 0; offset < stream_bytes; offset += LINE_BYTES) {
+#pragma GCC unroll 8
+        for (size_t stream = 0; stream < streams; stream++) {
+            const char *line = start + stream * stream_bytes + offset;
+            if (ahead_bytes) __builtin_prefetch(line + ahead_bytes);
+            (void)*(const volatile char *)line;
+        }
+    }
+}
+
+static void read_chunk(size_t chunk, Pattern pattern) {
+    const char *start = buffer + chunk * CHUNK_BYTES;
+    switch (pattern.streams) {  // Constants, so that the inner loop unrolls.
+        case 1: read_streams(start, 1, pattern.ahead_bytes); break;
+        case 2: read_streams(start, 2, pattern.ahead_bytes); break;
+        case 4: read_streams(start, 4, pattern.ahead_bytes); break;
+        default: read_streams(start, MOST_STREAMS, pattern.ahead_bytes);
+    }
+}
+
+#define EACH_CHAIN(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11)
+#define DECLARE(chain) Sums sums##chain = {0};
+#define ADVANCE(chain) OPAQUE(a); sums##chain = DOT(sums##chain, a, b); OPAQUE(sums##chain);
+
+static void multiply(size_t chunk, Pattern unused) {
+    Bytes a, b;
+    memset(&a, 3, sizeof a);
+    memset(&b, 5, sizeof b);
+    OPAQUE(b);
+    EACH_CHAIN(DECLARE)
+    for (size_t turn = 0; turn < CHUNK_PRODUCTS / CHAINS / sizeof(Bytes); turn++) {
+        EACH_CHAIN(ADVANCE)
+    }
+}
+
+static void meet(void) {
+    size_t everyone = (atomic_fetch_add(&arrivals, 1) / threads + 1) * threads;
+    while (atomic_load(&arrivals) < everyone) sched_yield();
+}
+
+static double now_s(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+// Every thread calls it. The leader's answer holds, since nobody starts before its clock does.
+static double chunks_per_s(int is_leader, Task *task, size_t chunks, Pattern pattern) {
+    if (is_leader) atomic_store(&next_chunk, 0);
+    double began_s = now_s();
+    meet();
+    for (size_t chunk; (chunk = atomic_fetch_add(&next_chunk, 1)) < chunks;) task(chunk, pattern);
+    meet();
+    return chunks / (now_s() - began_s);
+}
+
+static void *work(void *leader) {
+    int is_leader = leader != NULL;
+    chunks_per_s(is_leader, fill, buffer_chunks, (Pattern){0});
+    for (size_t pass = 0; pass < passes; pass++) {
+        for (size_t streams = 1; streams <= MOST_STREAMS; streams *= 2) {
+            for (size_t index = 0; index < sizeof AHEAD_BYTES / sizeof *AHEAD_BYTES; index++) {
+                Pattern pattern = {streams, AHEAD_BYTES[index]};
+                double rate = CHUNK_BYTES * chunks_per_s(is_leader, read_chunk, buffer_chunks, pattern);
+                if (is_leader && rate > best_bytes_per_s) best_bytes_per_s = rate;
+            }
+            size_t chunks = PRODUCT_CHUNKS_PER_THREAD * threads;
+            double rate = 2.0 * CHUNK_PRODUCTS * chunks_per_s(is_leader, multiply, chunks, (Pattern){0});
+            if (is_leader && rate > best_operations_per_s) best_operations_per_s = rate;
+        }
+    }
+    return NULL;
+}
+
+static int fail(const char *reason) {
+    fprintf(stderr, "%s\n", reason);
+    return 1;
+}
+
+int main(int count, char **arguments) {
+    if (count != 4) return fail("usage: machine THREADS BUFFER_BYTES PASSES");
+    threads = strtoull(arguments[1], NULL, 10);
+    buffer_chunks = strtoull(arguments[2], NULL, 10) / CHUNK_BYTES;
+    passes = strtoull(arguments[3], NULL, 10);
+    if (!threads || !buffer_chunks || !passes) return fail("too few threads, bytes or passes");
+
+    size_t nbytes = (buffer_chunks + 1) * CHUNK_BYTES;  // Prefetches reach past the last chunk.
+    if (posix_memalign((void **)&buffer, HUGE_PAGE_BYTES, nbytes)) return fail("no memory for the buffer");
+#ifdef MADV_HUGEPAGE
+    madvise(buffer, nbytes, MADV_HUGEPAGE);
+#endif
+    for (size_t started = 1; started < threads; started++) {
+        pthread_t thread;
+        if (pthread_create(&thread, NULL, work, NULL)) return fail("could not start a thread");
+    }
+    work(&threads);
+    printf("%.0f %.0f %s\n", best_bytes_per_s, best_operations_per_s, INSTRUCTION);
+    return 0;
+}

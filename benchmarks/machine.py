@@ -1,0 +1,73 @@
+"""The limits that no engine can pass on this machine, measured by `machine.c`."""
+
+import os
+import platform
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from api.errors import CommandError
+from engine.units import KIB, MIB
+
+LEAST_BUFFER_BYTES = 512 * MIB
+BUFFER_OVER_CACHES = 8
+PASSES = 2  # Of each pattern of reading. It keeps a measurement short enough to repeat in every round.
+
+
+@dataclass(frozen=True)
+class Limits:
+    read_bytes_per_s: float
+    int8_operations_per_s: float  # A multiply-add is two.
+    instruction: str
+
+
+Probe = Callable[[], Limits]
+
+
+@contextmanager
+def compiled_probe(threads: int) -> Iterator[Probe]:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = f"{folder}/machine", str(Path(__file__).with_suffix(".c"))
+        _output_of([*compiler, "-std=gnu11", "-O3", native, "-pthread", source, "-o", program])
+        yield partial(_limits, program, threads)
+
+
+def processor_name() -> str:
+    with suppress(OSError, IndexError):
+        return str(re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0])
+    return platform.machine()
+
+
+def cache_bytes(root: Path = Path("/sys/devices/system/cpu")) -> int:
+    """Of all the processor's caches, each counted once however many cores share it. 0 if the system does not say."""
+    sizes_kib = {}
+    for cache in root.glob("cpu*/cache/index*"):
+        with suppress(OSError, ValueError):
+            sharers, size = ((cache / name).read_text().strip() for name in ("shared_cpu_list", "size"))
+            sizes_kib[cache.name, sharers] = int(size.removesuffix("K"))
+    return sum(sizes_kib.values()) * KIB
+
+
+def _limits(program: str, threads: int) -> Limits:
+    wanted_bytes = max(LEAST_BUFFER_BYTES, BUFFER_OVER_CACHES * cache_bytes())
+    buffer_bytes = min(wanted_bytes, psutil.virtual_memory().available // 2)
+    read, multiplied, instruction = _output_of([program, *map(str, (threads, buffer_bytes, PASSES))]).split(maxsplit=2)
+    return Limits(float(read), float(multiplied), instruction)
+
+
+def _output_of(command: list[str]) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = getattr(error, "stderr", "").strip() or error
+        raise CommandError(f"could not measure the machine's limits: {reason}") from None

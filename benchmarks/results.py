@@ -1,0 +1,101 @@
+"""Every run of a benchmark, as it is saved. Tables and plots are made from this alone."""
+
+import statistics
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+import msgspec
+
+from api.errors import CommandError
+from benchmarks.machine import Limits
+from benchmarks.measures import LLAMA_CPP, PARKADE, Measure
+from benchmarks.speculation import Outcome
+from benchmarks.work import Work
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Runs:
+    measure: str
+    engine: str
+    variant: str  # An engine that can run in several ways is judged by its fastest.
+    tokens_per_s: list[float]  # One for each round.
+
+
+@dataclass(frozen=True)
+class Memory:
+    budget_bytes: int
+    ledger_peak_bytes: int
+    resident_peak_bytes: int
+
+
+@dataclass
+class Comparison:
+    """Of engines, on one model."""
+
+    title: str
+    work: Work
+    measures: list[Measure]
+    runs: list[Runs] = field(default_factory=list)
+    limits: list[Limits] = field(default_factory=list)  # Before Parkade's first round, and after each.
+    failures: dict[str, str] = field(default_factory=dict)  # Why, by peer.
+    notes: list[str] = field(default_factory=list)
+    memory: Memory | None = None
+
+    @property
+    def peers(self) -> list[str]:
+        named = {LLAMA_CPP, *(each.engine for each in self.runs), *self.failures} - {PARKADE}
+        return sorted(named, key=lambda name: (name != LLAMA_CPP, name))
+
+    def record(self, measure: Measure, engine: str, variant: str, tokens_per_s: float) -> None:
+        for each in self.runs:
+            if (each.measure, each.engine, each.variant) == (measure.name, engine, variant):
+                each.tokens_per_s.append(tokens_per_s)
+                return
+        self.runs.append(Runs(measure.name, engine, variant, [tokens_per_s]))
+
+    def speeds(self, measure: Measure, engine: str) -> list[float]:
+        """Empty if it was not timed."""
+        variants = [each.tokens_per_s for each in self.runs if (each.measure, each.engine) == (measure.name, engine)]
+        return max(variants, key=statistics.median, default=[])
+
+    def share_of_limit(self, measure: Measure) -> tuple[float, str]:
+        """Parkade's, and which limit binds. A round is held against the better of the readings on either side of it."""
+        around = pairwise(self.work.most_tokens_per_s(measure, limits) for limits in self.limits)
+        rounds = zip(self.speeds(measure, PARKADE), map(max, around), strict=True)
+        shares = [(speed / most, binding) for speed, (most, binding) in rounds]
+        return statistics.median(share for share, _ in shares), statistics.mode(binding for _, binding in shares)
+
+
+@dataclass(frozen=True)
+class Speculation:
+    title: str
+    outcomes: list[Outcome]
+
+
+@dataclass(frozen=True)
+class Results:
+    processor: str
+    threads: int
+    rounds: int
+    limits: Limits  # Before any model was loaded.
+    peers: dict[str, str]  # What each name stands for.
+    comparisons: list[Comparison] = field(default_factory=list)
+    speculations: list[Speculation] = field(default_factory=list)
+    version: int = VERSION
+
+
+def save(results: Results, path: Path) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(results), indent=1) + b"\n")
+
+
+def load(path: Path) -> Results:
+    try:
+        saved = msgspec.json.decode(path.read_bytes(), type=dict)
+        if saved.get("version") != VERSION:
+            raise CommandError(f"{path} has results of version {saved.get('version')}, and only {VERSION} can be read")
+        return msgspec.convert(saved, Results)
+    except msgspec.DecodeError as error:
+        raise CommandError(f"{path} is not a file of results: {error}") from None

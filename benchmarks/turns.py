@@ -1,0 +1,66 @@
+"""Rounds, in which the engines take turns so that noise falls on all of them."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from benchmarks.machine import Probe
+from benchmarks.measures import Measure
+from benchmarks.results import Comparison
+
+
+class PeerFailed(RuntimeError):
+    """A peer cannot run this model. The others go on without it."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    engine: str
+    measures: Sequence[Measure]
+    run: Callable[[], Sequence[float]]  # Tokens a second, for each of the measures.
+    variant: str = ""
+
+
+def take_turns(comparison: Comparison, trials: Sequence[Trial], rounds: int, probe: Probe | None = None) -> None:
+    """Add their runs to the comparison, and with a probe, the machine's limits around each round."""
+    # Those that are compared run close together. A trial of several measures comes between the first two of them.
+    in_order = sorted(trials, key=lambda trial: (comparison.measures.index(trial.measures[0]), len(trial.measures)))
+    if probe:
+        comparison.limits.append(probe())
+    for number in range(1, rounds + 1):
+        for trial in in_order:
+            if trial.engine not in comparison.failures:
+                _run(comparison, trial, f"round {number} of {rounds}")
+        if probe:
+            comparison.limits.append(probe())
+
+
+@contextmanager
+def excusing(comparison: Comparison, peer: str) -> Iterator[None]:
+    try:
+        yield
+    except PeerFailed as failure:
+        comparison.failures[peer] = str(failure)
+        print(f"  {peer} failed: {failure}", file=sys.stderr)
+
+
+@contextmanager
+def announced(activity: str) -> Iterator[None]:
+    print(f"  {activity}", end="", file=sys.stderr, flush=True)
+    began = time.monotonic()
+    try:
+        yield
+    finally:
+        print(f" ({time.monotonic() - began:.1f} s)", file=sys.stderr)
+
+
+def _run(comparison: Comparison, trial: Trial, when: str) -> None:
+    who = ", ".join(filter(None, [trial.engine, trial.variant]))
+    what = " and ".join(measure.label for measure in trial.measures)
+    with excusing(comparison, trial.engine), announced(f"{when}: {what}: {who}"):
+        speeds = trial.run()
+        print(":", " and ".join(f"{speed:.1f}" for speed in speeds), "tok/s", end="", file=sys.stderr)
+        for measure, speed in zip(trial.measures, speeds, strict=True):
+            comparison.record(measure, trial.engine, trial.variant, speed)

@@ -1,0 +1,99 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from api.errors import CommandError
+from benchmarks.compare import main
+from benchmarks.llama_bench import LlamaBench
+from benchmarks.machine import Limits
+from benchmarks.measures import PARKADE, all_measures
+from benchmarks.results import Comparison
+from benchmarks.turns import PeerFailed, Trial, take_turns
+
+MEASURES = PREFILL, DECODE, *_ = all_measures()
+MODEL = Path("a model.gguf")
+
+
+def entry(prompt, output, speed, **fields):
+    test = {"model_type": 'a "{" b', "n_threads": 3, "n_prompt": prompt, "n_gen": output, "avg_ts": speed}
+    return json.dumps(test | {"samples_ts": [speed]} | fields, indent=2)
+
+
+def array(*entries, notice=""):
+    return f"[\n{notice}" + ",\n".join(entries) + "\n]\n"
+
+
+@pytest.fixture
+def fake(tmp_path):
+    """A program that prints what it is told to, and adds its arguments to a file."""
+
+    def write(stdout="", stderr="", status=0):
+        program = tmp_path / "fake bench"
+        lines = ["#!/bin/sh", 'printf "%s\\n" "$@" >> "$0.calls"', f"printf %s {shlex.quote(stdout)}"]
+        program.write_text("\n".join([*lines, f"printf %s {shlex.quote(stderr)} >&2", f"exit {status}"]))
+        program.chmod(0o755)
+        return str(program)
+
+    return write
+
+
+def calls(program):
+    return Path(f"{program}.calls").read_text().splitlines()
+
+
+@pytest.mark.parametrize("notice", ["", "============ Repacked 225 tensors {of 290}\n"])
+def test_one_process_gives_prefill_and_decode(fake, notice):
+    program = fake(array(entry(512, 0, 200.5), entry(0, 64, 50.25), notice=notice))
+    [trial] = LlamaBench.parse(f"fork={shlex.quote(program)} -rtr 1").trials(MODEL, 3, MEASURES)
+    assert (trial.engine, trial.measures, trial.run()) == ("fork", [PREFILL, DECODE], [200.5, 50.25])
+    assert calls(program) == shlex.split("-rtr 1 -m 'a model.gguf' -t 3 -p 512 -n 64 -ngl 0 -r 1 -o json")
+
+
+def test_it_runs_only_what_is_asked_for(fake):
+    peer = LlamaBench.parse(program := fake(array(entry(0, 64, 50))))
+    assert peer.speeds(MODEL, 3, [DECODE]) == [50]
+    assert "-p 0 -n 64" in " ".join(calls(program))
+    assert peer.trials(MODEL, 3, MEASURES[2:]) == []
+
+
+def test_the_fastest_setting_counts_if_it_is_the_same_test(fake):
+    others = entry(0, 64, 90, n_threads=8), entry(0, 64, 91, n_depth=10), entry(0, 8, 92), entry(512, 64, 93)
+    program = fake(array(entry(0, 64, 40), entry(0, 64, 55), entry(0, 64, 45), *others))
+    assert LlamaBench.parse(program).speeds(MODEL, 3, [DECODE]) == [55]
+
+
+@pytest.mark.parametrize(
+    "output", ["", "| model | t/s |", "[1, 2]", '[{"n_prompt": 0, "n_gen"', entry(0, 64, 0), entry(0, 64, "fast")]
+)
+def test_garbage_is_a_failure(fake, output):
+    with pytest.raises(PeerFailed, match="no speed for decode 64"):
+        LlamaBench.parse(fake(output)).speeds(MODEL, 3, [DECODE])
+
+
+def test_a_peer_that_fails_is_not_run_again_and_the_rest_go_on(fake):
+    program = fake("[\n", "main: error: failed to load model\nbye\n", status=1)
+    comparison = Comparison("any", None, MEASURES)
+    trials = [
+        *LlamaBench.parse(program).trials(MODEL, 3, MEASURES),
+        Trial(PARKADE, [DECODE], iter([[1], [2]]).__next__),
+    ]
+    take_turns(comparison, trials, 2, lambda: Limits(1, 1, "any"))
+    assert comparison.failures == {"llama-bench": "exit status 1: main: error: failed to load model"}
+    assert calls(program).count("-m") == 1
+    assert (comparison.speeds(DECODE, PARKADE), len(comparison.limits)) == ([1, 2], 3)
+
+
+@pytest.mark.parametrize("text", ["", "name=", "{folder}", "name={folder}/absent -rtr 1", "'unclosed"])
+def test_a_bad_command_is_refused(tmp_path, text):
+    with pytest.raises(CommandError, match="--llama-bench"):
+        LlamaBench.parse(text.format(folder=tmp_path))
+
+
+def test_peers_are_checked_before_anything_is_measured(fake, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="is not an executable file"):
+        main([str(MODEL), f"--llama-bench={tmp_path}/absent"])
+    with pytest.raises(SystemExit, match="two engines are called llama-bench"):
+        main([str(MODEL), *[f"--llama-bench={fake()}"] * 2])
+    assert capsys.readouterr().out == ""

@@ -1,0 +1,96 @@
+"""Tables and the plot, from a file of results."""
+
+import re
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import plot
+from benchmarks.compare import main
+from benchmarks.machine import Limits
+from benchmarks.measures import LLAMA_CPP, PARKADE, all_measures
+from benchmarks.results import Comparison, Memory, Results, Runs, Speculation, load, save
+from benchmarks.speculation import Outcome
+from benchmarks.work import Work
+
+WORK = Work(10**8, 0, 0.0, 0, kv_bytes_per_token=0, recurrent_bytes=0, layer_weights=10**8, output_weights=0)
+LIMITS = [Limits(gigabytes * 1e9, 1e11, "AVX2 maddubs") for gigabytes in (10, 5, 8, 20)]
+RUNS = [
+    Runs("prefill", PARKADE, "", [300, 290, 330]),
+    Runs("prefill", LLAMA_CPP, "flash", [200, 190, 210]),
+    Runs("prefill", LLAMA_CPP, "plain", [100, 100, 400]),
+    Runs("prefill", "fork", "", [310, 320, 330]),
+    Runs("decode", PARKADE, "", [55, 56, 54]),
+    Runs("decode", LLAMA_CPP, "flash", [40, 41, 42]),
+    Runs("decode", LLAMA_CPP, "plain", [50, 49, 51]),
+    Runs("decode", "fork", "", [44, 44, 44]),
+    Runs("streams", PARKADE, "", [200, 200, 200]),
+    Runs("streams", LLAMA_CPP, "flash", [100, 100, 100]),
+]
+FULL = Comparison("Fast & <small>", WORK, all_measures()[:3], RUNS, LIMITS)
+ALONE = Comparison(
+    "Odd", WORK, all_measures()[1:2], RUNS[4:5], LIMITS, {LLAMA_CPP: "no such type"}, [], Memory(2**31, 2**30, 2**30)
+)
+DRAFTS = Speculation("Drafts", [Outcome("ngram", "quoting", [20], [50], [4])])
+RESULTS = Results("Some processor", 2, 3, LIMITS[0], {"fork": "llama-bench -rtr 1"}, [FULL, ALONE], [DRAFTS])
+
+
+@pytest.fixture
+def saved(tmp_path):
+    save(RESULTS, path := tmp_path / "runs.json")
+    return path
+
+
+def test_all_runs_come_back(saved):
+    assert load(saved) == RESULTS
+
+
+def test_tables_have_ratios_targets_and_shares(saved, capsys):
+    main(["--load", str(saved)])
+    lines = re.sub(" +", " ", capsys.readouterr().out).splitlines()
+    for expected in (
+        "| prefill 512 | 300.0 (290.0 to 330.0) | 60% of int8 peak | 200.0 (190.0 to 210.0) | 1.50× (1.4×) "
+        "| 320.0 (310.0 to 330.0) | 0.94× (1×, MISSED) |",
+        # The rounds are held against 10, 8 and 20 GB/s, so their shares are 55%, 70% and 27%.
+        "| decode 64 | 55.0 (54.0 to 56.0) | 55% of bandwidth | 50.0 (49.0 to 51.0) | 1.10× (1.15×, MISSED) "
+        "| 44.0 (44.0 to 44.0) | 1.25× (1×) |",
+        "| 8 streams, total | 200.0 (200.0 to 200.0) | 40% of int8 peak | 100.0 (100.0 to 100.0) | 2.00× (2×) | | |",
+        "| time of 8-row step / 1-row step | 2.20 | | 4.00 | | | |",
+        "| decode 64 | 55.0 (54.0 to 56.0) | 55% of bandwidth | failed | |",
+        "llama.cpp failed: no such type",
+        "| ngram | quoting | 50.0 | 20.0 | 2.50× | 4.00 |",
+    ):
+        assert expected in lines
+
+
+def test_the_plot_puts_bars_and_targets_on_its_axis(saved, tmp_path):
+    main(["--load", str(saved), "--plot", str(path := tmp_path / "runs.svg")])
+    assert path.read_text(encoding="utf-8") == plot.svg(RESULTS)
+    root = ElementTree.parse(path).getroot()
+    texts = {each.text: float(each.get("x")) for each in root.findall("{*}text")}
+    assert {"Fast & <small>", "fork", "1.60×", "0.88×"} <= texts.keys() and "Odd" not in texts
+
+    def ratios(colour):
+        _legend, *boxes = root.findall(f"{{*}}path[@fill='{colour}']")
+        rights = (float(re.search(r"H([\d.]+)", box.get("d"))[1]) for box in boxes)
+        return [(x - texts["0×"]) / (texts["1×"] - texts["0×"]) for x in rights]
+
+    assert ratios(plot.BLUE) == pytest.approx([1.5, 1.1, 2], abs=0.01)
+    assert ratios(plot.RED) == pytest.approx([1.4, 1.15, 2], abs=0.01)
+
+
+def test_a_plot_needs_llama_cpp(saved, tmp_path):
+    save(replace(RESULTS, comparisons=[ALONE]), saved)
+    with pytest.raises(SystemExit, match="nothing to plot"):
+        main(["--load", str(saved), "--plot", str(tmp_path / "runs.svg")])
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [('{"version": 99}', "version 99"), ('{"version": 1}', "missing"), ("[]", "not a file of"), ("", "not a file of")],
+)
+def test_other_files_are_refused(saved, text, complaint):
+    saved.write_text(text)
+    with pytest.raises(SystemExit, match=complaint):
+        main(["--load", str(saved)])
