@@ -106,9 +106,7 @@ static void read_chunk(size_t chunk, Pattern pattern) {
 #define ADVANCE(chain) OPAQUE(a); sums##chain = DOT(sums##chain, a, b); OPAQUE(sums##chain);
 
 static void multiply(size_t chunk, Pattern unused) {
-    Bytes a, b;
-    memset(&a, 3, sizeof a);
-    memset(&b, 5, sizeof b);
+    Bytes a = {3}, b = {5};
     OPAQUE(b);
     EACH_CHAIN(DECLARE)
     for (size_t turn = 0; turn < CHUNK_PRODUCTS / CHAINS / sizeof(Bytes); turn++) {

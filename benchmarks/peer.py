@@ -50,7 +50,7 @@ def loaded(path: Path) -> Iterator[Model]:
     options = llama.llama_model_default_params()
     options.load_mode = llama.LLAMA_LOAD_MODE_NONE  # Mapped weights could be evicted, and the disk would be timed.
     if not (model := llama.llama_model_load_from_file(bytes(path), options)):
-        raise PeerFailed(f"llama.cpp could not load {path}")
+        raise PeerFailed(f"it could not load {path.name}")
     try:
         yield model
     finally:
@@ -84,7 +84,7 @@ class Peer:
             options.type_k = options.type_v = llama.GGML_TYPE_F32
         self._context = llama.llama_init_from_model(model, options)
         if not self._context:
-            raise PeerFailed("llama.cpp could not make a context")
+            raise PeerFailed("it could not make a context")
         self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
 
     def __enter__(self) -> Self:
@@ -149,7 +149,7 @@ class Peer:
         if state := self._filled_state:
             llama.llama_state_seq_set_data(self._context, state, len(state), 0)
         if (held_tokens := llama.llama_memory_seq_pos_max(memory, 0) + 1) != self._depth_tokens:
-            raise PeerFailed(f"llama.cpp holds {held_tokens:,} tokens where it should hold {self._depth_tokens:,}")
+            raise PeerFailed(f"it holds {held_tokens:,} tokens where it should hold {self._depth_tokens:,}")
 
     def _forget(self) -> None:
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
