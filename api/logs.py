@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from threading import RLock
 from typing import Any, Literal
 
 import structlog
@@ -14,8 +15,10 @@ Record = Mapping[str, Any]  # One event, with its name under `event`.
 
 
 class _StandardError:
+    _lock = RLock()  # Text streams are not safe to share among threads.
+
     def write(self, line: str) -> None:
-        with suppress(OSError):  # A closed pipe or a full disk must not end anyone's answer.
+        with self._lock, suppress(OSError):  # A closed pipe or a full disk must not end anyone's answer.
             sys.stderr.write(f"{line}\n")
             sys.stderr.flush()
 

@@ -23,7 +23,8 @@ class Draws:
     def add(self, job: Job, row: int, drafted: Sequence[int] = ()) -> None:
         """For the token that would follow, had the job already given these drafted ones."""
         first, how = len(self.adjustments), job.sampling
-        self.adjustments += _adjustments(job, drafted)
+        if how.repeat_penalty != 1 or how.presence_penalty or how.frequency_penalty or how.logit_bias:
+            self.adjustments += _adjustments(job, drafted)
         filters = (how.temperature, min(how.top_k, 2**31 - 1), how.top_p, how.min_p)
         draw = Draw(job.seed, row, *filters, first, len(self.adjustments) - first)
         if job.constraint and (mask := job.constraint.mask(job.output, drafted)) is not None:
@@ -33,12 +34,13 @@ class Draws:
 
 
 def logprob_of(logits: NDArray[np.float32], token: int, top: int) -> Logprob:
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    top = min(top, len(logprobs))
-    likeliest = np.argpartition(-logprobs, top - 1)[:top].tolist() if top else []
-    ranked = sorted(likeliest, key=lambda other: (-logprobs[other], other))
-    return Logprob(token, float(logprobs[token]), [Logprob(other, float(logprobs[other])) for other in ranked])
+    """It works in `logits`, and so spoils them: a temporary as wide as a vocabulary costs more than the sums."""
+    top = min(top, len(logits))
+    tokens = [token, *(np.argpartition(logits, -top)[-top:].tolist() if top else [])]
+    logits -= logits.max()
+    shifted = logits[tokens]
+    own, *others = map(Logprob, tokens, (shifted - np.log(np.exp(logits, out=logits).sum())).tolist())
+    return Logprob(token, own.logprob, sorted(others, key=lambda other: (-other.logprob, other.token)))
 
 
 def _adjustments(job: Job, drafted: Sequence[int]) -> Iterator[Adjustment]:

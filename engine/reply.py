@@ -1,16 +1,22 @@
-"""One request from the inside: its jobs' tokens become text, and the text waits for the client, never the reverse."""
+"""One request from the inside: its jobs' tokens become text, and the text waits for the client, never the reverse.
+
+The client is on the event loop and the scheduler on the step loop's thread, which sends its news by the courier.
+"""
 
 import hashlib
 import secrets
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple
+from functools import partial
 from typing import Self
 
 import anyio
 
 from engine.chat.answer import Answer
+from engine.courier import Courier
 from engine.errors import BadRequest, Trouble, Unserved
+from engine.loop import StepLoop
 from engine.request import DraftUse, Event, Report, Request, Timings
 from engine.scheduling.job import Exit, Job, Pick
 from engine.text import Tokenizer
@@ -21,11 +27,9 @@ MOST_UNREAD = 1 << 17  # Events, each counted with its alternatives' log-probabi
 
 
 class Reply:
-    def __init__(
-        self, request: Request, tokenizer: Tokenizer, now_s: float, dismiss: Callable[[Job, Exit], None]
-    ) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, now_s: float, loop: StepLoop, courier: Courier) -> None:
         _check_tokens(request, tokenizer.size)
-        self._dismiss = dismiss
+        self._loop, self._courier = loop, courier
         self.request_id = request.id
         self._answers_per_prompt = request.n
         self.promised = False
@@ -84,10 +88,13 @@ class Reply:
             raise self._error.reporting(self.report())
 
     def cancel(self, cause: str, error: Unserved | None = None) -> None:
-        for job in self.jobs:
-            self._dismiss(job, Exit(Move.CANCELLED, cause, error))
+        self._loop.dismiss(self.jobs, Exit(Move.CANCELLED, cause, error))
 
     def report(self) -> Report:
+        with self._loop.lock:
+            return self._report()
+
+    def _report(self) -> Report:
         first, of_prompts = self.jobs[0], self.jobs[:: self._answers_per_prompt]
         seconds_in = first.machine.seconds_in
         prefill_s, decode_s = seconds_in[State.PREFILL], seconds_in[State.DECODING]
@@ -115,7 +122,7 @@ class Reply:
 
     def started(self) -> None:
         self.promised = True
-        self.decided.set()
+        self._courier.post(self.decided.set)
 
     def picked(self, job: Job, pick: Pick) -> bool:
         if pick.token in self._end_tokens:
@@ -123,7 +130,7 @@ class Reply:
         answer = self._answers[job]
         if events := answer.push(pick.token, pick.logprob):
             self._events += events
-            self._wake()
+            self._courier.post(self._wake)
         if len(self._events) > self._most_unread:
             error = Unserved(Trouble.UNREAD, f"the client is more than {self._most_unread} events behind its answer")
             self.cancel(error.trouble, error)
@@ -134,7 +141,12 @@ class Reply:
         if job.exit.event is Move.FINISHED:
             gave_up = job.constraint is not None and job.constraint.gave_up(job.output)
             self._events += self._answers[job].end(is_cut=job.exit.cause == "length" or gave_up)
-        self._error = self._error or job.exit.error
+        self._courier.post(partial(self._note_end, job.exit.error))
+
+    # What the courier calls. The client learns of an end only here, and so after every event that came before it.
+
+    def _note_end(self, error: Unserved | None) -> None:
+        self._error = self._error or error
         self._open_jobs -= 1
         if not self._open_jobs:
             self.over.set()

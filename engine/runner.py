@@ -1,5 +1,6 @@
 """Puts memory behind leases, and runs programs on the devices. It blocks, so it is called off the event loop."""
 
+import time
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ class Runner:
     def __init__(self, division: Division, pools: Sequence[MemoryPool], devices: Sequence[Device]) -> None:
         self.model, self._division, self._pools, self._devices = division.model, division, pools, devices
         self._sites = list(zip(pools, devices, strict=True))
+        self._bindings: dict[int, tuple[int, Bindings]] = {}  # By site, with the ledger's count of changes.
+        self.device_s = 0.0  # That its programs have taken.
 
     def load(self, advance: Callable[[int], object] = lambda nbytes: None) -> None:
         """Make the weights resident: all of them or, after a MemoryError, none. `advance` is told of each group."""
@@ -67,9 +70,13 @@ class Runner:
 
     def bindings(self, site: int = MAIN) -> Bindings:
         pool = self._pools[site]
-        weights = {index: lease.buffer for index, lease in pool.weights.items()}
-        inputs = pool.standing.get(Item.INPUTS)
-        return Bindings(self._scratch(site), weights, inputs.buffer if inputs else None)
+        changes, bindings = self._bindings.get(site, (None, None))
+        if bindings is None or changes != pool.ledger.changes:
+            weights = {index: lease.buffer for index, lease in pool.weights.items()}
+            inputs = pool.standing.get(Item.INPUTS)
+            bindings = Bindings(self._scratch(site), weights, inputs.buffer if inputs else None)
+            self._bindings[site] = (pool.ledger.changes, bindings)
+        return bindings
 
     def batches(
         self,
@@ -95,14 +102,16 @@ class Runner:
 
     def run(self, shape: Shape, batches: Sequence[Batch], *, sequel: bool = False) -> None:
         bindings = [self.bindings(site) for site in range(len(batches))]
-        live = Shape(len(batches[MAIN].rows), len(batches[MAIN].draws))
         has_advanced = sequel and shape.purpose is Purpose.PLAIN and self.model.recurrent_bytes > 0
         try:
             for site, program, imports in self._division.segments(shape, sequel=sequel):
                 for rows, source in imports.items():
+                    live = Shape(len(batches[MAIN].rows), len(batches[MAIN].draws))
                     offset, nbytes = program.offsets[rows], live.rows_of(rows) * rows.row_bytes
                     bindings[site].scratch.write(offset, bindings[source].scratch.read(offset, nbytes))
-                self._devices[site].run(program, bindings[site], batches[site])
+                started_s = time.monotonic()
+                kernels_s = self._devices[site].run(program, bindings[site], batches[site])
+                self.device_s += kernels_s or time.monotonic() - started_s
                 has_advanced |= any(run.advances and run.recurrent for run in batches[site].runs)
         except MemoryError as error:
             if has_advanced:

@@ -1,9 +1,10 @@
-"""The engine on an event loop: a task for each request, and one more that runs their steps."""
+"""The engine on an event loop: a task for each request, beside the thread that runs their steps."""
 
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import Self
 
 import anyio
@@ -14,14 +15,15 @@ from engine.backends.choice import choose_device
 from engine.chat.chats import Chats
 from engine.compression.compressor import Compressor
 from engine.compression.policy import Policy
-from engine.errors import BadRequest, DeviceLost, StartupError, StateSpoiled
+from engine.courier import Courier
+from engine.errors import BadRequest, DeviceLost, StartupError
 from engine.files.sampling import sampling_of
 from engine.files.split import model_name
-from engine.memory.transfer import Transfer
+from engine.loop import StepLoop
 from engine.reply import Reply
 from engine.request import Request
 from engine.runner import Runner
-from engine.scheduling.job import Compression, Step
+from engine.scheduling.job import Compression
 from engine.settings import EngineSettings
 from engine.speculation.choice import proposer_for
 from engine.speculation.pace import Pace
@@ -36,7 +38,6 @@ log = structlog.get_logger()
 
 class Engine:
     _tasks: TaskGroup
-    _work_arrived: anyio.Event
     device_lost: anyio.Event  # Once it is set, every request is refused, and only a new process can help.
 
     def __init__(self, prepared: Prepared, runner: Runner) -> None:
@@ -47,14 +48,16 @@ class Engine:
         self.template, self.model_sampling = self.chats.template, sampling_of(file)
         self.max_ctx = parts.arrival.max_ctx
         self.max_prompt_tokens = parts.arrival.max_prompt_tokens()
-        self._settings, self._parts, self._scheduler = settings, parts, parts.scheduler
+        self._settings, self._parts = settings, parts
         self._runner, clock_s = runner, parts.trace.clock_s
         stepper = Stepper(runner, Speculator(proposer_for(runner), Pace(), clock_s), clock_s)
-        self._turns = Turns(runner, stepper, parts.host, clock_s)
+        turns = Turns(runner, stepper, parts.host, clock_s)
+        runners = [runner, *([prepared.scorer.runner] if prepared.scorer else [])]
+        self._loop = StepLoop(parts, turns, settings.sleep_idle_seconds, lambda: sum(each.device_s for each in runners))
+        self._courier = Courier()
         policy = Policy(parts.arrival, settings.prefill_threshold)
         self._compressor = prepared.scorer and Compressor(prepared.scorer, self.tokenizer, policy, settings)
         self._replies: set[Reply] = set()
-        self._fell_asleep: anyio.Event | None = None  # While someone waits for it to.
 
     @classmethod
     def load(cls, settings: EngineSettings) -> Self:
@@ -80,31 +83,36 @@ class Engine:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         """Serve for the length of the block. Leaving it ends whatever is still open, and frees the model."""
-        self._work_arrived, self.device_lost = anyio.Event(), anyio.Event()
+        self.device_lost = anyio.Event()
         self._outlining_thread = anyio.CapacityLimiter(2)
+        # With a limiter of their own, so that no other work in threads can hold them up.
+        in_thread = partial(anyio.to_thread.run_sync, limiter=anyio.CapacityLimiter(2))
         try:
             async with anyio.create_task_group() as self._tasks:
-                self._tasks.start_soon(self._run_steps)
+                self._tasks.start_soon(in_thread, self._loop.run, partial(self._courier.post, self.device_lost.set))
+                self._tasks.start_soon(in_thread, self._courier.run)
                 try:
                     yield self
                 finally:
+                    self._loop.stop()
+                    self._courier.stop()
                     self._cut_short()
-                    self._tasks.cancel_scope.cancel()
+                    self._tasks.cancel_scope.cancel()  # The group still waits for both threads.
         finally:
+            self._courier.deliver()
             self._parts.release_idle()
             self._runner.close()
 
     @asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[Reply]:
         """Wait until the request's memory is held, or raise BadRequest or Unserved. Leaving cancels what is left."""
-        reply = Reply(request, self.tokenizer, self._parts.trace.clock_s(), self._scheduler.dismiss)
+        reply = Reply(request, self.tokenizer, self._parts.trace.clock_s(), self._loop, self._courier)
         compression = await self._begin_compression(request)
         for job in reply.jobs:
             job.compressing, job.message_ends = compression, self.tokenizer.end_tokens
-        self._scheduler.submit(reply.jobs)
+        self._loop.submit(reply.jobs)
         self._replies.add(reply)
         self._tasks.start_soon(self._see_through, reply, name=request.id)
-        self._work_arrived.set()
         try:
             await reply.decided.wait()
             if not reply.promised:
@@ -115,7 +123,7 @@ class Engine:
 
     async def drain(self, seconds: float) -> None:
         """Refuse what has not begun, give the rest this long to finish, and then end it with an error."""
-        self._scheduler.close(cut_short=False)
+        self._loop.close(cut_short=False)
         with anyio.move_on_after(seconds):
             await self._all_over()
         self._cut_short()
@@ -123,8 +131,8 @@ class Engine:
 
     async def sleep(self) -> None:
         """As soon as there is nothing to do, park everything. The next request wakes it."""
-        fell_asleep = self._fell_asleep = self._fell_asleep or anyio.Event()
-        self._work_arrived.set()
+        fell_asleep = anyio.Event()
+        self._loop.sleep(partial(self._courier.post, fell_asleep.set))
         await fell_asleep.wait()
 
     async def wake(self) -> None:
@@ -135,7 +143,8 @@ class Engine:
                 pass
 
     def status(self) -> Status:
-        return take_status(self._parts, self.name, self._settings.lossy)
+        with self._loop.lock:
+            return take_status(self._parts, self.name, self._settings.lossy, self._loop.work())
 
     async def _begin_compression(self, request: Request) -> Compression | None:
         if self._compressor:
@@ -147,7 +156,7 @@ class Engine:
     async def _see_through(self, reply: Reply) -> None:
         with anyio.move_on_after(self._settings.queue_timeout):
             await reply.decided.wait()
-        self._scheduler.time_out(reply.jobs)
+        self._loop.time_out(reply.jobs)
         await reply.over.wait()
         report = asdict(reply.report())
         if report["compression"]:
@@ -156,54 +165,8 @@ class Engine:
         log.info("summary", request_id=reply.request_id, **report.pop("timings"), **report, cache_ended_by=why)
         self._replies.remove(reply)
 
-    async def _run_steps(self) -> None:
-        device_thread = anyio.CapacityLimiter(1)  # Its own, so that no other work in threads can hold a step up.
-        while True:
-            if turn := self._scheduler.plan():
-                await self._take_turn(turn, device_thread)
-            elif cause := await self._idle():
-                if turn := self._scheduler.plan_sleep(cause):
-                    await self._take_turn(turn, device_thread)
-                if self._fell_asleep:
-                    self._fell_asleep.set()
-                    self._fell_asleep = None
-
-    async def _idle(self) -> str | None:
-        """Wait for work. Returns why to sleep, if that comes first."""
-        if self._fell_asleep:
-            return "asked"
-        self._work_arrived = anyio.Event()
-        with anyio.move_on_after(None if self._parts.parking.is_asleep else self._settings.sleep_idle_seconds):
-            await self._work_arrived.wait()
-        return None if self._work_arrived.is_set() else "idle"
-
-    async def _take_turn(self, turn: Step | Transfer, device_thread: anyio.CapacityLimiter) -> None:
-        with anyio.CancelScope(shield=True):  # A turn always lands, or its leases could never return.
-            await self._see_turn_through(turn, device_thread)
-        await anyio.lowlevel.checkpoint_if_cancelled()
-
-    async def _see_turn_through(self, turn: Step | Transfer, device_thread: anyio.CapacityLimiter) -> None:
-        try:
-            if not all(ledger.all_backed for ledger in self._parts.ledgers):
-                await anyio.to_thread.run_sync(self._turns.back, turn, limiter=device_thread)
-            self._scheduler.held()
-            picks = await anyio.to_thread.run_sync(self._turns.run, turn, limiter=device_thread)
-        except MemoryError as error:
-            self._scheduler.starve(str(error), spoiled=isinstance(error, StateSpoiled))
-        except InterruptedError:
-            self._scheduler.fault()
-        except DeviceLost as error:
-            log.error("device_lost", message=str(error))
-            self._scheduler.fault(fatal=True)
-            self.device_lost.set()
-        except Exception:
-            log.exception("fault")
-            self._scheduler.fault()
-        else:
-            self._scheduler.land(picks)
-
     def _cut_short(self) -> None:
-        self._scheduler.close(cut_short=True)
+        self._loop.close(cut_short=True)
         self._runner.abandon()  # A step can take minutes, and no one is left who wants it.
 
     async def _all_over(self) -> None:

@@ -40,12 +40,22 @@ class LiveRequest:
 
 
 @dataclass(frozen=True)
+class Work:
+    """Totals since the start, up to the end of the last turn."""
+
+    steps: int = 0
+    busy_s: float = 0.0  # In which there was something to do.
+    device_s: float = 0.0  # The part of that in which a device ran a program. The rest is the host's.
+
+
+@dataclass(frozen=True)
 class Status:
     memory: Sequence[MemoryStatus]
     models: Sequence[ModelStatus]
     requests: Mapping[str, int]  # How many are in each state.
     live: Sequence[LiveRequest]
     lossy: Mapping[str, str | int]  # The settings in force that change answers.
+    work: Work = Work()
 
 
 def _memory_status(parts: Assembly, ledger: Ledger) -> MemoryStatus:
@@ -53,7 +63,7 @@ def _memory_status(parts: Assembly, ledger: Ledger) -> MemoryStatus:
     return MemoryStatus(ledger.device, ledger.budget_bytes, ledger.leased_bytes, ledger.peak_bytes, items)
 
 
-def take_status(parts: Assembly, name: str, lossy: Mapping[str, str | int]) -> Status:
+def take_status(parts: Assembly, name: str, lossy: Mapping[str, str | int], work: Work) -> Status:
     now_s = parts.trace.clock_s()
     jobs = [*parts.scheduler.running, *parts.scheduler.waiting]
     counts = Counter(job.machine.state for job in jobs)
@@ -81,4 +91,5 @@ def take_status(parts: Assembly, name: str, lossy: Mapping[str, str | int]) -> S
             for job in jobs
         ],
         lossy=lossy,
+        work=work,
     )

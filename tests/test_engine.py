@@ -1,6 +1,7 @@
 """The engine on a real event loop and the real kernels, without HTTP."""
 
 import math
+import threading
 from functools import partial
 
 import anyio
@@ -11,6 +12,7 @@ from structlog.testing import capture_logs
 from engine import Delta, Engine, EngineSettings, MemoryLimit, Request, Sampling, StartupError, Trouble, Unserved, plan
 from engine.backends.cpu.device import CpuDevice, usable_cores
 from engine.memory.host import host_capacity
+from engine.scheduling.fitting import Fitting
 from engine.units import MIB
 from tests.support.models import VOCAB_SIZE, write_llama
 from tests.support.qwen import write_qwen
@@ -153,6 +155,32 @@ async def test_an_answer_that_no_one_reads_is_bounded_and_then_says_so(tiny_mode
             async for event in reply:
                 events.append(event)
     assert caught.value.trouble is Trouble.UNREAD and len(events) == 11
+
+
+async def test_steps_go_on_while_the_event_loop_is_held_up(tiny_model, monkeypatch):
+    may_run, runs, run = threading.Event(), threading.Semaphore(0), CpuDevice.run
+
+    def run_when_told(*arguments):
+        assert may_run.wait(30)
+        runs.release()
+        return run(*arguments)
+
+    monkeypatch.setattr(CpuDevice, "run", run_when_told)
+    request = Request(id="held", prompts=[[1]], max_tokens=20, ignore_eos=True, top_logprobs=0, draft_budget=0)
+    async with Engine.load(on_cpu(model=str(tiny_model))).running() as engine, engine.generate(request) as reply:
+        may_run.set()
+        assert all(runs.acquire(timeout=30) for _ in range(20))
+        assert sum([len(event.logprobs) async for event in reply if isinstance(event, Delta)]) == 20
+
+
+async def test_a_stream_is_priced_only_when_it_needs_a_page_and_its_steps_are_counted(tiny_model, monkeypatch):
+    pricings, largest = [], Fitting.largest
+    async with Engine.load(on_cpu(model=str(tiny_model), no_draft=True)).running() as engine:
+        monkeypatch.setattr(Fitting, "largest", lambda *given, **state: pricings.append(1) or largest(*given, **state))
+        await answer(engine, [1, 2, 3], 200)
+        work = engine.status().work
+    assert len(pricings) == 3 + 3, "the look in the cache, the prompt and the first to decode; then each further page"
+    assert work.steps == 200 and 0 < work.device_s < work.busy_s
 
 
 async def test_shutdown_does_not_wait_for_a_long_step(smollm_135m):

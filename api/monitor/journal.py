@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import Lock
 
 from api.logs import Record
 
@@ -21,10 +22,14 @@ class Journal:
     def __init__(self) -> None:
         self._events: deque[Record] = deque(maxlen=KEPT_EVENTS)
         self._last = 0
+        self._lock = Lock()  # Events come from the step loop's thread and from the event loop.
 
     def add(self, record: Record) -> None:
-        self._last += 1
-        self._events.append({**record, "number": self._last, "unix_s": round(time.time(), 3)})
+        with self._lock:
+            self._last += 1
+            self._events.append({**record, "number": self._last, "unix_s": round(time.time(), 3)})
 
     def since(self, number: int) -> News:
-        return News([event for event in self._events.copy() if event["number"] > number], self._last, time.time())
+        with self._lock:
+            events, last = self._events.copy(), self._last
+        return News([event for event in events if event["number"] > number], last, time.time())

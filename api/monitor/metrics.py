@@ -12,7 +12,7 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from api.logs import Record
@@ -100,7 +100,7 @@ class Metrics:
 class _Levels(Collector):
     status: Status
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         ledgers, states = self.status.memory, self.status.requests
         items = {(ledger.device, item): nbytes for ledger in ledgers for item, nbytes in ledger.items.items()}
         yield _gauge("memory_bytes", "Bytes leased, by item", "device item", items)
@@ -110,6 +110,10 @@ class _Levels(Collector):
         residents = {(model.role,): model.resident for model in self.status.models}
         yield _gauge("model_resident", "1 while a model holds its memory", "role", residents)
         yield _gauge("requests", "Open answers, by state", "state", {(state,): n for state, n in states.items()})
+        work = self.status.work
+        yield CounterMetricFamily("parkade_steps", "Steps that have run", work.steps)
+        yield CounterMetricFamily("parkade_busy_seconds", "Time in which there was something to do", work.busy_s)
+        yield CounterMetricFamily("parkade_device_seconds", "Time in which a device ran a program", work.device_s)
 
         # Routers and autoscalers know these three by vLLM's names.
         waiting, main = states[State.IDLE], ledgers[0]

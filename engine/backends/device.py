@@ -1,7 +1,9 @@
 """All that the engine asks of a device. Work happens in the order asked, and `run` returns once it has landed."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +16,9 @@ from engine.programs.operands import Weight
 from engine.programs.program import Program
 
 
-class Bindings(NamedTuple):
-    """Where a program's leases are for this one step. Programs hold no addresses, so memory can move between steps."""
+@dataclass(frozen=True)
+class Bindings:
+    """Where a program's leases are, until one is backed or returned. Programs hold no addresses, so memory can move."""
 
     scratch: Buffer
     weights: Mapping[int, Buffer]  # By the group's index in the model. Another device may have some of them.
@@ -23,6 +26,10 @@ class Bindings(NamedTuple):
 
     def addresses(self) -> NDArray[np.uint64]:
         """The table that operands are resolved through: the scratch, and then each group."""
+        return self._addresses
+
+    @cached_property
+    def _addresses(self) -> NDArray[np.uint64]:
         table = [self.scratch.address] + [0] * (max(self.weights, default=-1) + 1)
         for index, buffer in self.weights.items():
             table[1 + index] = buffer.address
@@ -51,8 +58,11 @@ class Device(Protocol):
     def upload(self, weight: Weight, slices: Iterable[NDArray[np.uint8]], buffer: Buffer) -> None:
         """Store a weight at its offset. A slice is [rows, row bytes] as in the file; all but the last, whole panels."""
 
-    def run(self, program: Program, bindings: Bindings, batch: Batch) -> None:
-        """Writes the scratch and the batch's slots in its pages, and advances recurrent state: so never run twice."""
+    def run(self, program: Program, bindings: Bindings, batch: Batch) -> float | None:
+        """Writes the scratch and the batch's slots in its pages, and advances recurrent state: so never run twice.
+
+        Returns the seconds that its kernels took. With None, the whole call counts as theirs.
+        """
 
     def abandon(self) -> None:
         """From any thread: no more results are wanted. A long `run`, now or later, may raise InterruptedError."""

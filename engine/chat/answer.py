@@ -1,7 +1,5 @@
 """One choice of a request, from its tokens to its events."""
 
-from dataclasses import replace
-
 from engine.chat.reader import CallEnd, Part, Reader
 from engine.chat.spelling import tag_tokens
 from engine.request import Delta, Event, Finish, Logprob, Request
@@ -36,7 +34,7 @@ class Answer:
         if logprob is None:
             return events
         if events and isinstance(events[0], Delta):
-            return [replace(events[0], logprobs=[logprob]), *events[1:]]
+            return [Delta(self._choice, events[0].text, [logprob]), *events[1:]]
         return [Delta(self._choice, "", [logprob]), *events]
 
     def end(self, *, is_cut: bool) -> list[Event]:

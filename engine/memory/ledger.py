@@ -84,6 +84,7 @@ class Ledger:
         self.granule_bytes = granule_bytes
         self.items: Counter[Item] = Counter()
         self.peak_bytes = 0
+        self.changes = 0  # How often a buffer has come or gone, for whoever keeps addresses.
         self._leases: set[Lease] = set()
         self._unbacked: dict[Lease, None] = {}  # In the order granted.
 
@@ -131,6 +132,7 @@ class Ledger:
         for lease in [each for each in self._unbacked if only is None or each in only]:
             lease._buffer = allocate(lease)
             del self._unbacked[lease]
+            self.changes += 1
 
     def release(self, lease: Lease) -> None:
         self._leases.remove(lease)  # Raises if it is returned twice.
@@ -139,3 +141,4 @@ class Ledger:
         if lease._buffer is not None:
             lease._buffer.free()
             lease._buffer = None
+            self.changes += 1

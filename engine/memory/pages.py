@@ -6,6 +6,7 @@ a granted page cannot fail through fragmentation, and memory that is returned is
 
 import sys
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 
 from engine.memory.ledger import Item, Lease, Ledger
@@ -29,15 +30,20 @@ class Page:
     slab: Slab
     offset: int
 
-    @property
+    @cached_property
     def address(self) -> int:
         return self.slab.lease.buffer.address + self.offset
 
+    def move_to(self, slab: Slab, offset: int) -> None:
+        """Its contents are not copied."""
+        self.slab, self.offset, slab.pages[offset] = slab, offset, self
+        vars(self).pop("address", None)
+
     def exchange(self, other: "Page") -> None:
         """Whoever holds the one now has the other's contents."""
-        self.slab, self.offset, other.slab, other.offset = other.slab, other.offset, self.slab, self.offset
-        for page in (self, other):
-            page.slab.pages[page.offset] = page
+        slab, offset = self.slab, self.offset
+        self.move_to(other.slab, other.offset)
+        other.move_to(slab, offset)
 
 
 class PagePool:
@@ -92,8 +98,7 @@ class PagePool:
         for page, (home, offset) in zip(slab.pages.values(), self._claim_places(len(slab.pages)), strict=True):
             if slab.lease.backed:
                 home.lease.buffer.copy_from(offset, slab.lease.buffer, page.offset, self.page_bytes)
-            page.slab, page.offset = home, offset
-            home.pages[offset] = page
+            page.move_to(home, offset)
         self._ledger.release(slab.lease)
 
     def _claim_places(self, wanted: int) -> list[tuple[Slab, int]]:

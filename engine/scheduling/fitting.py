@@ -1,6 +1,7 @@
 """The largest step that memory allows a set of jobs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from engine.memory.pool import MemoryPool
 from engine.memory.scoring import ScoringPool
@@ -38,7 +39,7 @@ class Fitting:
 
         With a page to spare for each, or a newcomer might be preempted before it had made any headway.
         """
-        step = share(jobs, self.wanted_chunk(jobs))._replace(scoring=_first_to_compress(jobs))
+        step = replace(share(jobs, self.wanted_chunk(jobs)), scoring=_first_to_compress(jobs))
         pages = sum(job.pages_needed(further_tokens=PAGE_TOKENS) for job in jobs) - self._cache.shared_pages
         return self.demand(step, jobs)._replace(pages=pages).fits(self._pools)
 
@@ -75,7 +76,7 @@ class Fitting:
         for each in [scoring] if scoring in (None, jobs[0]) else [None] if starved else [scoring, None]:
             least = self._least_chunk
             for step, chunk in [(share(readers, least), least)] if starved else self._choices(readers, holds_draft):
-                if self.demand(step := step._replace(scoring=each), readers).fits(self._pools):
+                if self.demand(step := replace(step, scoring=each), readers).fits(self._pools):
                     return step, chunk
         return None
 
@@ -88,7 +89,7 @@ class Fitting:
 
     def _drafting(self, step: Step, width: int) -> Step:
         if self._draft is None:
-            return step._replace(width=width, reach_tokens=width)
+            return replace(step, width=width, reach_tokens=width)
         shapes = self._draft.shapes(min(len(step.rows), MOST_DRAFTING_STREAMS))
         return Step(step.rows, width, True, shapes, max(width, self._draft.reach_tokens))
 

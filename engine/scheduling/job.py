@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from engine.constraint import Constraint
@@ -136,13 +137,17 @@ class Job:
         assert self.max_tokens is not None
         return self.max_tokens - 1 - len(self.output)
 
+    @property
+    def held_pages(self) -> int:
+        return max([len(holding.pages) for holding in self.holdings], default=0)
+
     def pages_needed(self, further_tokens: int = 0) -> int:
         """For every token known now, and some more if the limit allows them. None is given back before the end."""
-        held = max((len(holding.pages) for holding in self.holdings), default=0)
-        return max(ceil_div(self.length + min(further_tokens, self.room_tokens), PAGE_TOKENS), held)
+        return max(ceil_div(self.length + min(further_tokens, self.room_tokens), PAGE_TOKENS), self.held_pages)
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     """What a turn may do. It may verify fewer drafted tokens, and then runs smaller programs in the same scratch."""
 
     rows: dict[Job, int]  # How many of its unread tokens each job reads.
@@ -152,12 +157,12 @@ class Step(NamedTuple):
     reach_tokens: int = 0  # How far past its last known token a job that drafts may store.
     scoring: Job | None = None  # The job whose next window the prompt drafter scores.
 
-    @property
+    @cached_property
     def sampled(self) -> list[Job]:
         """The jobs that read their last known token, and so get a new one."""
         return [job for job, rows in self.rows.items() if rows == job.unread]
 
-    @property
+    @cached_property
     def shapes(self) -> list[Shape]:
         if not self.rows:
             return []
@@ -167,3 +172,7 @@ class Step(NamedTuple):
 
     def pages(self, job: Job) -> int:
         return job.pages_needed(self.reach_tokens if job.may_draft else 0)
+
+    def most_length(self, job: Job) -> int:
+        """Up to this length, a job is sure to need no page for this step beyond those that it holds."""
+        return job.held_pages * PAGE_TOKENS - (self.reach_tokens if job.may_draft else 0)

@@ -19,6 +19,7 @@ from engine.scheduling.fitting import Fitting
 from engine.scheduling.job import Exit, Job, Pick, Step
 from engine.scheduling.parking import Parking
 from engine.scheduling.queue import Queue
+from engine.scheduling.routine import Routine
 from engine.scheduling.trace import Trace
 from engine.settings import EngineSettings
 from statemachine import Event, State
@@ -46,6 +47,7 @@ class Scheduler:
         self._starved = False  # Another program has memory that the ledger counts on.
         self._closed = False
         self._clamps: dict[str, int] = {}  # Those of the last step, so that only changes are traced.
+        self._routine: Routine | None = None
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Queue all the jobs of one request, or refuse them all."""
@@ -97,6 +99,10 @@ class Scheduler:
     def plan(self) -> Step | Transfer | None:
         """Choose the next turn and lease all that it needs, or return None if there is nothing to do."""
         self._admit()
+        if self._routine and not self._starved and self._routine.suits(self.running):
+            self._turn = self._routine.step
+            return self._turn
+        self._routine = None
         while self.running and not self._turn:
             self._turn = self._try_to_plan()
         return self._turn
@@ -214,6 +220,7 @@ class Scheduler:
                 for job in readers:
                     pool.grow(job.holdings[site], step.pages(job))
         self._parking.unpark_for(step, self.running[0])
+        self._routine = None if self._starved else Routine.of(step, self.running)
         return step
 
     def _make_way(self, step: Step, readers: Sequence[Job]) -> Demand:
@@ -288,7 +295,7 @@ class Scheduler:
         leaving = [(job, job.exit) for job in self.running if job.exit is not None]
         if not leaving:
             return
-        self.running = [job for job in self.running if job.exit is None]
+        self.running, self._routine = [job for job in self.running if job.exit is None], None
         for job, _ in leaving:
             self._cache.leave(job)
         if not self.running:

@@ -112,7 +112,7 @@ def test_a_preempted_request_reads_nothing_twice_if_the_host_has_room(hybrid):
     settings = EngineSettings(model="", no_draft=True)
     simulation = Simulation(hybrid, settings, Ledger("card", 11 * MIB, 4096), host_budget_bytes=64 * MIB)
     clients, rows, run = [simulation.submit(100, 500, stops=False) for _ in range(2)], [], simulation.device.run
-    simulation.device.run = lambda program, bindings, batch: (rows.extend(batch.rows), run(program, bindings, batch))
+    simulation.device.run = lambda program, bindings, batch: rows.extend(batch.rows) or run(program, bindings, batch)
     simulation.finish()
     assert events(simulation, "preempt") and len(rows) == sum(client.jobs[0].length - 1 for client in clients)
 

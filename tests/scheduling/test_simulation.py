@@ -11,6 +11,7 @@ from engine.memory.pool import MemoryPool
 from engine.memory.transfer import Transfer
 from engine.prefixes.store import Store
 from engine.scheduling import fitting, sharing
+from engine.scheduling.routine import Routine
 from engine.scheduling.scheduler import Scheduler
 from engine.stepper import Stepper
 from statemachine import TRANSITIONS, State
@@ -48,6 +49,20 @@ def test_the_promises_hold_after_every_step(model, hybrid, drafted, drafter, lar
 def test_a_run_replays_from_its_seed(model):
     first, again, other = (Simulation.of_seed(model, seed).run(10).trace for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_repeating_a_step_decides_what_pricing_it_anew_would(model, hybrid, drafted, drafter, monkeypatch):
+    def traces():
+        models = (model, hybrid, drafted)
+        runs = (Simulation.of_seed(models[seed % 3], seed, drafter if seed % 2 else None) for seed in range(12))
+        return [simulation.run(20).trace for simulation in runs]
+
+    answers, suits = [], Routine.suits
+    monkeypatch.setattr(Routine, "suits", lambda *given: answers.append(suits(*given)) or answers[-1])
+    repeated = traces()
+    assert set(answers) == {True, False}
+    monkeypatch.setattr(Routine, "suits", lambda *given: False)
+    assert traces() == repeated
 
 
 def newest_prompt_only(jobs, chunk_tokens, share=sharing.share):

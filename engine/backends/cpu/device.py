@@ -2,14 +2,15 @@
 
 import ctypes
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from engine.backends.cpu import abi
 from engine.backends.cpu.lowering import lower
@@ -36,6 +37,10 @@ def _quota_cores(root: Path) -> int | None:
             )
             return max(quota_us // period_us, 1) if quota_us > 0 else None
     return None
+
+
+def _packed(values: Sequence[object], dtype: DTypeLike) -> bytes:
+    return np.array(values, dtype).tobytes() if values else b""
 
 
 class CpuDevice(HostDevice):
@@ -65,24 +70,27 @@ class CpuDevice(HostDevice):
                 ctypes.memmove(address, rows.ctypes.data, rows.size)
             address += rows.size
 
-    def run(self, program: Program, bindings: Bindings, batch: Batch) -> None:
+    def run(self, program: Program, bindings: Bindings, batch: Batch) -> float:
         assert len(batch.rows) <= program.shape.rows and len(batch.draws) <= program.shape.outputs
         if not program.resumes:
-            self._inputs = (  # Kept, since the step points into them.
-                bindings.addresses(),
-                np.array([page.address for page in batch.pages], np.uintp),
-                np.array(batch.rows, ROW),
-                batch.packed_runs(),
-                np.array(batch.visits, np.int32),
-                np.array(batch.draws, DRAW),
-                np.array(batch.adjustments, ADJUSTMENT),
-                np.array(batch.masks, np.uint32),
+            self._step = abi.Step(  # It keeps the bytes that it points to.
+                bindings.addresses().tobytes(),
+                _packed([page.address for page in batch.pages], np.uintp),
+                _packed(batch.rows, ROW),
+                batch.packed_runs().tobytes(),
+                _packed(batch.visits, np.int32),
+                _packed(batch.draws, DRAW),
+                _packed(batch.adjustments, ADJUSTMENT),
+                _packed(batch.masks, np.uint32),
+                len(batch.rows),
+                len(batch.runs),
+                len(batch.draws),
+                self._threads,
             )
-            counts = (len(batch.rows), len(batch.runs), len(batch.draws))
-            self._step = abi.Step(*(array.ctypes.data for array in self._inputs), *counts, self._threads)
-        records = self._lowered(program)
+        records, started_s = self._lowered(program), time.monotonic()
         if not self._library.pool_run(self._pool, records, len(records), self._step):
             raise InterruptedError
+        return time.monotonic() - started_s
 
     def abandon(self) -> None:
         if self._pool:
