@@ -59,6 +59,10 @@ class Client:
         with self._open("GET", "/v1/models") as response:
             return dict(msgspec.json.decode(response.read())["data"][0])
 
+    def status(self) -> dict[str, Any]:
+        with self._open("GET", "/status") as response:
+            return dict(msgspec.json.decode(response.read()))
+
     def tokenize(self, text: str) -> list[int]:
         with self._open("POST", "/tokenize", {"content": text}) as response:
             return list(msgspec.json.decode(response.read())["tokens"])

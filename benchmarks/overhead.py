@@ -1,0 +1,148 @@
+"""What the host costs beside the kernels: between two decode steps, on the CPU and for a card, and at start-up.
+
+Each figure is of a real server process, and steps are timed while it streams to a client over HTTP.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+
+from api.client.connection import Client
+from api.client.launch import local_server
+from engine.files import locate
+from tests.support.stand_ins import QWEN36_27B
+
+WINDOW_CHUNKS = 16
+# What the host does for a step depends on the layers, the state and the vocabulary, but not on the widths.
+NARROW_27B = replace(QWEN36_27B, name="Narrow-27B", blueprint=replace(QWEN36_27B.blueprint, width=256, ffn=256))
+
+
+class Load(NamedTuple):
+    streams: int = 1
+    logprobs: bool = False
+    prompt_tokens: int = 16
+    output_tokens: int = 192
+
+    def __str__(self) -> str:
+        return f"{self.streams} at once, {self.prompt_tokens} deep{', logprobs' * self.logprobs}"
+
+
+LOADS = (Load(), Load(logprobs=True), Load(8), Load(8, logprobs=True), Load(prompt_tokens=4096))
+
+
+class StepTime(NamedTuple):
+    """The means of a run of steps."""
+
+    outside_s: float
+    whole_s: float
+
+    @property
+    def share(self) -> float:
+        return self.outside_s / self.whole_s
+
+
+def step_times(client: Client, load: Load) -> list[StepTime]:
+    """By the server's own totals, so that the steps that take a new page count too."""
+    totals = _while_all_decode(client, load, lambda status: status["work"])
+    times = []
+    for before, after in pairwise(totals):
+        steps, busy_s, device_s = (after[name] - before[name] for name in ("steps", "busy_s", "device_s"))
+        if steps:
+            times.append(StepTime((busy_s - device_s) / steps, busy_s / steps))
+    return times
+
+
+@contextmanager
+def idle_card() -> Iterator[Callable[[Load], list[float]]]:
+    """Yields what measures the CUDA host path: for each step, the seconds from one graph's end to the next's launch."""
+    with tempfile.TemporaryDirectory() as folder:
+        gaps = Path(folder, "gaps")
+        gaps.touch()
+        paths = filter(None, (str(Path(__file__).with_name("idle_card")), os.environ.get("PYTHONPATH")))
+        variables = {"PYTHONPATH": os.pathsep.join(paths), "IDLE_CARD_GAPS": str(gaps), "XDG_CACHE_HOME": folder}
+        arguments = [str(NARROW_27B.write(Path(folder), header_only=True)), "--device=cuda"]
+        with local_server(arguments, os.environ | variables) as server, Client(server.url) as client:
+
+            def gaps_s(load: Load) -> list[float]:
+                first, *_, last = _while_all_decode(client, load, lambda status: gaps.stat().st_size)
+                return [float(line) for line in gaps.read_bytes()[first:last].split()]
+
+            yield gaps_s
+
+
+def start_times_s(model: Path, rounds: int, arguments: Sequence[str] = ("--device=cpu",)) -> list[float]:
+    """From exec to a 200 from /health. A start that is not counted caches the file, and the bytecode as pip would."""
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    times = []
+    with httpx.Client(trust_env=False) as http:
+        for _ in range(1 + rounds):
+            began_s = time.perf_counter()
+            with local_server([str(model), *arguments], variables) as server:
+                http.get(f"{server.url}/health").raise_for_status()
+                times.append(time.perf_counter() - began_s)
+    return times[1:]
+
+
+def _while_all_decode(client: Client, load: Load, read: Callable[[dict[str, Any]], Any]) -> list[Any]:
+    """Readings at every few chunks of one stream, while all are being written."""
+    words, readings = client.tokenize("Cars wait on the ramp while the attendant counts the free spaces."), []
+    body = {"max_tokens": load.output_tokens, "ignore_eos": True, "temperature": 0, "draft_budget": 0}
+    body |= {"logprobs": 0} if load.logprobs else {}
+
+    def listen(stream: int) -> None:
+        prompt = random.choices(words, k=load.prompt_tokens)
+        with client.stream("/v1/completions", {**body, "prompt": prompt}) as chunks:
+            for number, _ in enumerate(chunks, 1):
+                is_due = stream == 0 and number % WINDOW_CHUNKS == 0
+                if is_due and (status := client.status())["requests"]["DECODING"] == load.streams:
+                    readings.append(read(status))
+
+    with ThreadPoolExecutor(load.streams) as pool:
+        list(pool.map(listen, range(load.streams)))
+    if len(readings) < 2:
+        raise RuntimeError(f"the streams ({load}) were not all decoding for long enough to be measured")
+    return readings
+
+
+def _spread(samples: Sequence[float], scale: float, unit: str) -> str:
+    figures = statistics.median(samples), statistics.mean(samples), min(samples), max(samples)
+    return "{:.4g} {unit} (mean {:.4g}, {:.4g} to {:.4g})".format(*(scale * each for each in figures), unit=unit)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", metavar="MODEL", help="time outside the CPU's kernels, with this model")
+    parser.add_argument("--card", action="store_true", help="the CUDA host path, with the 27B's layers")
+    parser.add_argument("--start", metavar="MODEL", help="start to ready, with this model")
+    parser.add_argument("--rounds", type=int, default=5, help="of starts")
+    options = parser.parse_args()
+    if not (options.steps or options.card or options.start):
+        parser.error("give --steps, --card or --start")
+    if options.steps:
+        with local_server([str(locate(options.steps)), "--device=cpu"]) as server, Client(server.url) as client:
+            for load in LOADS:
+                times = step_times(client, load)
+                outside = _spread([each.outside_s for each in times], 1e6, "µs")
+                print(f"outside kernels, {load}: {outside}; {_spread([each.share for each in times], 100, '%')}")
+    if options.card:
+        with idle_card() as gaps_s:
+            for load in LOADS:
+                print(f"CUDA host path, {load}: {_spread(gaps_s(load), 1e6, 'µs')}")
+    if options.start:
+        print(f"start to ready: {_spread(start_times_s(locate(options.start), options.rounds), 1, 's')}")
+
+
+if __name__ == "__main__":
+    main()
