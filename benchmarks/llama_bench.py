@@ -80,7 +80,8 @@ class LlamaBench:
         if done.returncode:
             lines = done.stderr.decode(errors="replace").strip().splitlines()
             reasons = [line for line in lines if re.search("error|assert", line, re.IGNORECASE)] or lines
-            raise PeerFailed(": ".join([f"exit status {done.returncode}", *reasons[-1:]]))
+            ending = f"exit status {done.returncode}" if done.returncode > 0 else f"killed by signal {-done.returncode}"
+            raise PeerFailed(": ".join([ending, *reasons[-1:]]))
         return done.stdout.decode(errors="replace")
 
 

@@ -72,6 +72,11 @@ def test_garbage_is_a_failure(fake, output):
         LlamaBench.parse(fake(output)).speeds(MODEL, 3, [DECODE])
 
 
+def test_a_crash_names_its_signal():
+    with pytest.raises(PeerFailed, match=r"^killed by signal 15$"):
+        LlamaBench.parse("sh -c 'kill $$'").speeds(MODEL, 3, [DECODE])
+
+
 def test_a_peer_that_fails_is_not_run_again_and_the_rest_go_on(fake):
     program = fake("[\n", "main: error: failed to load model\nbye\n", status=1)
     comparison = Comparison("any", None, MEASURES)
