@@ -1,10 +1,12 @@
 """The `parkade` command. A subcommand is imported only when it runs, so that none pays for another's libraries."""
 
+import gc
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from api.config.arguments import suggestion
 from api.errors import CommandError, UsageError
@@ -37,10 +39,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
+def _import_for_good(name: str) -> ModuleType:
+    """What an import makes lasts as long as the process, so the collector is kept from going through it."""
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _dispatch(arguments: Sequence[str]) -> int:
     command, *rest = arguments or ["--help"]
     if command in COMMANDS:
-        module = import_module(f"api.commands.{command}")
+        module = _import_for_good(f"api.commands.{command}")
         if not {"-h", "--help"} & set(rest):
             return int(module.run(rest))
         print(module.usage())

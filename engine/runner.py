@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.backends.device import Bindings, Device
+from engine.backends.device import Bindings, Device, HostDevice
 from engine.constraint import Mask
 from engine.errors import DeviceLost, StateSpoiled
 from engine.files import ModelFile, Tensor
@@ -15,6 +16,7 @@ from engine.files.blocks import BF16, F16
 from engine.memory.ledger import Buffer, Item, Lease
 from engine.memory.pool import Holding, MemoryPool
 from engine.models.division import MAIN, Division
+from engine.parallel import for_each
 from engine.programs.batch import Adjustment, Batch, Draw
 from engine.programs.operands import PANEL_ROWS, Matrix, Rows, Weight
 from engine.programs.program import Purpose, Shape
@@ -58,15 +60,11 @@ class Runner:
             pool.ledger.back(device.allocate, only)
 
     def fill(self, advance: Callable[[int], object] = lambda nbytes: None) -> None:
-        """Read in the weights that have been leased and backed since the last call."""
+        """Read in the weights that have been leased and backed since the last call. Any thread may `advance`."""
         for pool, device in self._sites:
-            while pool.unloaded:
-                group = pool.portion.weight_groups[index := pool.unloaded[0]]
-                _require_unchanged(group.file)
-                for weight in group.weights:
-                    device.upload(weight, _slices(group.file, weight), pool.weights[index].buffer)
-                del pool.unloaded[0]
-                advance(group.tensor_bytes)
+            if pool.unloaded:
+                threads = device.loading_threads if isinstance(device, HostDevice) else 1
+                for_each(partial(_fill_group, pool, device, advance), pool.unloaded, threads)
 
     def bindings(self, site: int = MAIN) -> Bindings:
         pool = self._pools[site]
@@ -145,6 +143,15 @@ class Runner:
         scratch = self._pools[site].scratch
         assert scratch is not None
         return scratch.buffer
+
+
+def _fill_group(pool: MemoryPool, device: Device, advance: Callable[[int], object], index: int) -> None:
+    group = pool.portion.weight_groups[index]
+    _require_unchanged(group.file)
+    for weight in group.weights:
+        device.upload(weight, _slices(group.file, weight), pool.weights[index].buffer)
+    pool.unloaded.remove(index)
+    advance(group.tensor_bytes)
 
 
 def _require_unchanged(file: ModelFile) -> None:

@@ -52,8 +52,9 @@ def prepare(settings: EngineSettings, choice: Choice, on_failure: ExitStack) -> 
     by_name = {name: opened(name) for name in (choice.name, *others)}
     model, drafting = open_model(settings), open_drafter(settings)
     purposes = [Purpose.PLAIN, *[Purpose.DRAFT] * bool(model.draft)]
-    programs = [model.program(Shape(rows, rows, purpose)) for purpose in purposes for rows in WARM_UP_ROWS]
+    shapes = [Shape(rows, rows, purpose) for purpose in purposes for rows in WARM_UP_ROWS]
     for device in by_name.values():
+        programs = map(model.program, shapes)  # Lazily, since the processor looks at none.
         device.warm_up(replace(each, ops=(*each.ops, *model.listing(each.shape).sequel)) for each in programs)
     if drafting:
         by_name[choice.name].warm_up([drafting.drafter.program(drafting.drafter.shape)])

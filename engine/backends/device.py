@@ -74,6 +74,7 @@ class HostDevice:
     """What the devices that compute in the host's memory have in common."""
 
     footprint = Footprint()
+    loading_threads = 1  # How many may touch new memory, or upload different weights, at once.
 
     def warm_up(self, programs: Iterable[Program]) -> None:
         """They need nothing for themselves."""
@@ -82,4 +83,4 @@ class HostDevice:
         return host_capacity()
 
     def allocate(self, lease: Lease) -> Buffer:
-        return HostBuffer(lease)
+        return HostBuffer(lease, self.loading_threads)

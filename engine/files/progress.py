@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from threading import Lock
 
 import structlog
 
@@ -22,12 +23,14 @@ class _Lines:
     def __init__(self, total_bytes: int, doing: str) -> None:
         self._total_bytes, self._doing = total_bytes, doing
         self._done_bytes, self._said_s = 0, time.monotonic()
+        self._lock = Lock()
 
     def __call__(self, nbytes: int) -> None:
-        self._done_bytes += nbytes
-        if time.monotonic() - self._said_s >= LINE_INTERVAL_S:
-            announce(f"{self._doing}: {format_bytes(self._done_bytes)} of {format_bytes(self._total_bytes)}")
-            self._said_s = time.monotonic()
+        with self._lock:
+            self._done_bytes += nbytes
+            if time.monotonic() - self._said_s >= LINE_INTERVAL_S:
+                announce(f"{self._doing}: {format_bytes(self._done_bytes)} of {format_bytes(self._total_bytes)}")
+                self._said_s = time.monotonic()
 
 
 @contextmanager

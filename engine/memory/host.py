@@ -1,9 +1,11 @@
 """The host's memory: how much there really is, and buffers that really give it back."""
 
 import mmap
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +14,10 @@ import psutil
 from numpy.typing import NDArray
 
 from engine.memory.ledger import Lease
-from engine.units import format_bytes
+from engine.parallel import for_each
+from engine.units import MIB, format_bytes
+
+_TOUCHED_AT_ONCE_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -24,16 +29,33 @@ class Capacity:
 def host_capacity(root: Path = Path("/")) -> Capacity:
     """The machine's memory, or less where a control group sets a limit."""
     machine = psutil.virtual_memory()
-    limits = [Capacity(machine.total, machine.available), *_control_group_limits(root)]
+    limits = [Capacity(machine.total, machine.available), *_control_group_limits(root, machine.total)]
     return Capacity(min(limit.total_bytes for limit in limits), min(limit.free_bytes for limit in limits))
 
 
-def _control_group_limits(root: Path) -> Iterator[Capacity]:
+def _control_group_limits(root: Path, machine_bytes: int) -> Iterator[Capacity]:
+    """This is asked before every allocation, so it reads no more than it must."""
+    for limit_file, usage_file, counters_file, prefix in _control_groups(root):
+        with suppress(OSError, ValueError, KeyError):  # No such file, or "max": no limit at this level.
+            if (limit := int(_read(limit_file))) < machine_bytes:
+                words = _read(counters_file).decode().split()
+                counters = dict(zip(words[::2], words[1::2], strict=True))
+                cache_bytes = int(counters[f"{prefix}active_file"]) + int(counters[f"{prefix}inactive_file"])
+                yield Capacity(limit, max(limit - int(_read(usage_file)) + cache_bytes, 0))
+
+
+def _control_groups(root: Path) -> Sequence[tuple[str, str, str, str]]:
     try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+        return _files_of(root, _read(f"{root}/proc/self/cgroup"))
     except OSError:
-        return
-    for membership in memberships:
+        return ()
+
+
+@lru_cache(maxsize=1)
+def _files_of(root: Path, memberships: bytes) -> Sequence[tuple[str, str, str, str]]:
+    """For each group that may limit us, its limit, usage and counters, and how the counters' names begin."""
+    groups = []
+    for membership in os.fsdecode(memberships).splitlines():
         _, controllers, group = membership.split(":", 2)
         if not controllers:  # Version 2.
             mount, limit_file, usage_file, prefix = "sys/fs/cgroup", "memory.max", "memory.current", ""
@@ -44,17 +66,23 @@ def _control_group_limits(root: Path) -> Iterator[Capacity]:
             continue
         relative = Path(group.lstrip("/"))
         for folder in (root / mount / level for level in (relative, *relative.parents)):  # Any ancestor may limit us.
-            with suppress(OSError, ValueError, KeyError):  # No such file, or "max": no limit at this level.
-                limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
-                counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                cache = int(counters[f"{prefix}active_file"]) + int(counters[f"{prefix}inactive_file"])
-                yield Capacity(limit, max(limit - usage + cache, 0))
+            groups.append((f"{folder}/{limit_file}", f"{folder}/{usage_file}", f"{folder}/memory.stat", prefix))
+    return groups
+
+
+def _read(path: str) -> bytes:
+    """A small file of the kernel's, in three system calls where `open` makes seven or more."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 1 << 16)
+    finally:
+        os.close(descriptor)
 
 
 class HostBuffer:
     """A mapping of its own, because the C allocator may keep what it is given back."""
 
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, lease: Lease, threads: int = 1) -> None:
         # The system overcommits: a mapping succeeds, and the process is killed when it is touched. So ask first.
         if (free_bytes := host_capacity().free_bytes) < lease.nbytes:
             raise MemoryError(f"{format_bytes(lease.nbytes)} were needed, and {format_bytes(free_bytes)} are free")
@@ -65,8 +93,12 @@ class HostBuffer:
         with suppress(AttributeError, OSError):  # Huge pages are only faster, and not every system has them.
             self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self.bytes: NDArray[np.uint8] = np.frombuffer(self._mapping, np.uint8)
-        self.bytes[:: mmap.PAGESIZE] = 0  # Only a touched page is really held.
+        for_each(self._touch, range(0, lease.nbytes, _TOUCHED_AT_ONCE_BYTES), threads)
         self.address: int = self.bytes.ctypes.data
+
+    def _touch(self, start: int) -> None:
+        """Only a touched page is really held."""
+        self.bytes[start : start + _TOUCHED_AT_ONCE_BYTES : mmap.PAGESIZE] = 0
 
     def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
         return self.bytes[offset : offset + nbytes].copy()

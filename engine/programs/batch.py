@@ -90,12 +90,16 @@ class Batch:
         if not tokens:
             return
         first_row, first_page, first_visit = len(self.rows), len(self.pages), len(self.visits)
+        self.pages += pages
+        if len(tokens) == 1:  # As in every step of every stream.
+            self.rows.append(Row(tokens[0], stored, stored, -1, first_page, stored))
+            self.runs.append(Run(first_row, 1, False, stored, stored, first_visit, 1, advances, recurrent))
+            return
         parents = range(-1, len(tokens) - 1) if parents is None else parents
         positions: list[int] = []
         for parent in parents:
             positions.append(stored if parent < 0 else positions[parent] + 1)
         last_position = max(positions)
-        self.pages += pages
         self.rows += (
             Row(token, position, slot, -1 if parent < 0 else first_row + parent, first_page, last_position)
             for token, position, slot, parent in zip(tokens, positions, count(stored), parents)

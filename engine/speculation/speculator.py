@@ -83,7 +83,7 @@ class Speculator:
         """The target has run this many rows in this time."""
         self._proposer.follow(shape, last_rows)
         streams, proposals, self._proposals = len(step.rows), [each for each in self._proposals if each.levels], []
-        if all(job.machine.state is State.DECODING for job in step.rows):
+        if any(job.may_draft for job in step.rows) and all(job.machine.state is State.DECODING for job in step.rows):
             self._pace.learn_step(streams, rows, seconds)
         for proposal in proposals:
             proposal.learn([pick.token for pick in picks[proposal.job]])

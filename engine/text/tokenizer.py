@@ -60,8 +60,9 @@ class Tokenizer:
         except ValueError as error:  # The library has checks of its own.
             raise vocabulary.damaged(" ".join(str(error)[:200].split())) from error
         self._kinds = vocabulary.kinds
+        ordinary = (Kind.NORMAL, Kind.BYTE)
         self._pieces = [
-            self._scheme.piece(text, kind) if text and kind in (Kind.NORMAL, Kind.BYTE) else text.encode()
+            self._scheme.piece(text, kind) if text and kind in ordinary else text.encode()
             for text, kind in zip(vocabulary.texts, vocabulary.kinds, strict=True)
         ]
         self.size = len(self._pieces)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from engine import EngineSettings, MemoryLimit, StartupError
 from engine.memory.budget import budget_of
 from engine.memory.host import Capacity, HostBuffer, host_capacity
-from engine.memory.ledger import Item, Ledger, Shortfall
+from engine.memory.ledger import Item, Lease, Ledger, Shortfall
 from engine.memory.pages import PagePool
 from engine.units import GIB, KIB, MIB
 
@@ -108,6 +108,27 @@ def test_a_control_groups_limit_counts_and_its_page_cache_is_free(tmp_path, file
         (tmp_path / name).write_text(text)
     capacity = host_capacity(tmp_path)
     assert (capacity.total_bytes, capacity.free_bytes) == (9000, 5000)
+
+
+def test_a_control_groups_limit_is_read_anew_each_time(tmp_path):
+    files = {"memory.max": str(2**62), "memory.current": "7000", "memory.stat": "active_file 0\ninactive_file 0\n"}
+    for name, text in {
+        "proc/self/cgroup": "0::/\n",
+        **{f"sys/fs/cgroup/{name}": files[name] for name in files},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host_capacity(tmp_path).free_bytes > MIB
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text("9000")
+    assert host_capacity(tmp_path) == Capacity(9000, 2000)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_host_buffer_is_resident_as_soon_as_it_is_made(threads):
+    before_bytes = psutil.Process().memory_info().rss
+    buffer = HostBuffer(Lease(Item.TARGET, 67 * MIB), threads)
+    assert psutil.Process().memory_info().rss - before_bytes >= 66 * MIB
+    buffer.free()
 
 
 def test_budgets():

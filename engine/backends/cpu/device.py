@@ -21,6 +21,8 @@ from engine.programs.batch import ADJUSTMENT, DRAW, ROW, Batch
 from engine.programs.operands import Matrix, Weight
 from engine.programs.program import Program
 
+MOST_LOADING_THREADS = 4  # Each has a slice of the file resident, which no ledger covers.
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores, since a second thread on one core shares its multiplier and its path to memory."""
@@ -49,6 +51,7 @@ class CpuDevice(HostDevice):
     ) -> None:
         self._library = library or abi.load_library()
         self._threads = threads or usable_cores()
+        self.loading_threads = min(self._threads, MOST_LOADING_THREADS)
         available = abi.instruction_sets(self._library)
         instruction_set = instruction_set or available[0]
         if instruction_set not in available:

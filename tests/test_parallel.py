@@ -1,0 +1,36 @@
+import threading
+
+import pytest
+
+from engine.parallel import for_each
+
+
+def test_every_item_is_done_once_and_by_as_many_threads_at_once_as_asked():
+    done, together = [], threading.Barrier(3, timeout=30)
+    for_each(lambda item: (together.wait(), done.append(item)), range(12), threads=3)
+    assert sorted(done) == list(range(12))
+
+
+def test_a_failure_is_raised_only_when_no_thread_is_left_at_work():
+    before, together, done = threading.enumerate(), threading.Barrier(2, timeout=30), []
+
+    def work(item):
+        together.wait()
+        if threading.current_thread() is threading.main_thread():
+            raise MemoryError
+        threading.Event().wait(0.05)
+        done.append(item)
+
+    with pytest.raises(MemoryError):
+        for_each(work, range(100), threads=2)
+    assert len(done) == 1 and set(threading.enumerate()) <= set(before)
+
+
+def test_the_caller_does_it_all_if_no_thread_will_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    done = []
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    for_each(done.append, range(5), threads=4)
+    assert done == list(range(5))
