@@ -26,6 +26,7 @@ from engine.programs.program import Purpose, Shape
 from engine.runner import Runner
 from engine.settings import NGRAM, EngineSettings
 from engine.text import Tokenizer
+from engine.tuning import tune
 from engine.units import format_bytes
 
 log = structlog.get_logger()
@@ -99,6 +100,7 @@ def load_weights(prepared: Prepared, runner: Runner) -> None:
         runner.load(advance)
     if prepared.scorer:
         prepared.scorer.runner.fill()
+    tune(parts.division, parts.pools, prepared.devices, runner)
 
 
 def announce(prepared: Prepared, name: str) -> None:

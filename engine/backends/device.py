@@ -1,6 +1,6 @@
 """All that the engine asks of a device. Work happens in the order asked, and `run` returns once it has landed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -13,7 +13,7 @@ from engine.memory.host import Capacity, HostBuffer, host_capacity
 from engine.memory.ledger import Buffer, Lease
 from engine.programs.batch import Batch
 from engine.programs.operands import Weight
-from engine.programs.program import Program
+from engine.programs.program import Program, Shape
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,9 @@ class Device(Protocol):
     def warm_up(self, programs: Iterable[Program]) -> None:
         """Take, now, whatever the device needs for itself to run programs like these."""
 
+    def tune(self, programs: Callable[[Shape], Sequence[Program]], lend: Callable[[Shape], Bindings | None]) -> None:
+        """Find the fastest way to the same bits. `lend` leases a shape's scratch, if it fits, until its next call."""
+
     def capacity(self) -> Capacity:
         """Measured afresh."""
 
@@ -78,6 +81,9 @@ class HostDevice:
 
     def warm_up(self, programs: Iterable[Program]) -> None:
         """They need nothing for themselves."""
+
+    def tune(self, programs: Callable[[Shape], Sequence[Program]], lend: Callable[[Shape], Bindings | None]) -> None:
+        """They have one way to run each operation."""
 
     def capacity(self) -> Capacity:
         return host_capacity()

@@ -1,4 +1,4 @@
-"""What Parkade keeps on disk: converted checkpoints, which file an `hf:` name came to, and drafters' heads."""
+"""What Parkade keeps on disk: converted checkpoints, which file an `hf:` name came to, drafters' heads, and tiles."""
 
 import fcntl
 import hashlib
@@ -43,6 +43,11 @@ def converted_path(folder: Path, sources: Iterable[Path], file_name: str) -> Pat
 def heads_path(drafter: Path) -> Path:
     status = drafter.stat()
     return root() / "heads" / f"{_digest((str(drafter.resolve()), status.st_size, status.st_mtime_ns))}.json"
+
+
+def tiles_path(card: object) -> Path:
+    """`card` is all that the speed of its kernels depends on."""
+    return root() / "tiles" / f"{_digest(card)}.json"
 
 
 def store(target: Path, size_bytes: int, write: Callable[[Path], None]) -> None:

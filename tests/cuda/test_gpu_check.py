@@ -31,7 +31,7 @@ def test_the_rehearsal_passes_every_stage_and_says_that_it_is_one(tmp_path):
     assert [line.split()[:2] for line in outcomes] == [
         ["skipped" if stage.name.startswith("sanitizer") else "passed", stage.name] for stage in all_stages(True)
     ]
-    assert "x cuBLAS" in run.stdout
+    assert "x cuBLAS" in run.stdout and "Q4_K 256x256 by 512" in run.stdout
 
 
 def test_the_sanitizers_whole_workload_launches_every_kernel():

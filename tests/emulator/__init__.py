@@ -5,6 +5,7 @@
 
     machine = emulator.install()                     # `import cupy` now finds the stand-in.
     machine.order = "reversed"                       # Takes effect at the next kernel that runs.
+    machine.duration_ms = lambda kernel_name: 2.0    # The time that passes between events.
     machine.counts.replays                           # See machine.Counts.
     with emulator.fresh(cards="512MiB") as machine:  # As a new process would find it. The old one returns afterwards.
         machine.faults.fail_launch()                 # Or take_memory(nbytes), or fail_allocation(nth).

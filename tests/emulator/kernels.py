@@ -49,6 +49,7 @@ class Kernel:
                 if failure := _scheduler().simt_launch(ctypes.byref(launch)):
                     raise KernelFault(f"{self.name}: {failure.decode()}")
 
+        run.kernel_name = self.name
         return run
 
     def _freeze(self, index, argument):

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from engine.units import GIB, KIB, MIB, round_up
@@ -72,10 +73,22 @@ class Machine:
         self.sanitize = chosen["sanitize"] not in ("", "0")
         self.faults = Faults(chosen["control"] or None)
         self.counts = Counts()
+        self.driver_version, self.compiler_version = 13000, (13, 0)
+        self.clock_ms, self.duration_ms = 0.0, lambda kernel_name: 1.0  # What events see. It is no estimate.
+        self.skips_kernels = False
         self.ruined = False
         self.allocator = None
         self.thread = threading.local()
         self._live = {}  # Each allocation's size, by its address.
+
+    @contextmanager
+    def skipping_kernels(self, skips=True):
+        """Launches are checked, and pass the time, but compute nothing."""
+        self.skips_kernels = skips
+        try:
+            yield
+        finally:
+            self.skips_kernels = False
 
     def visible_cards(self):
         if not self.cards:

@@ -9,6 +9,7 @@ from engine.programs.batch import Batch, Draw
 from engine.programs.operands import PAGE_TOKENS
 from engine.programs.program import Shape
 from engine.startup import WARM_UP_ROWS
+from engine.tuning import tune
 from engine.units import ceil_div
 from tests.support.reader import Reader
 
@@ -16,6 +17,9 @@ from tests.support.reader import Reader
 class Rig(Reader):
     def warm_up(self):
         self.device.warm_up(self.model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS)
+
+    def tune(self):
+        tune(self.division, self.pools, [self.device], self.runner)
 
     def streams(self, count, tokens):
         """State for this many sequences, full of noise, so that a step can begin at any depth with no prefill."""

@@ -8,24 +8,31 @@ import json
 import math
 import subprocess
 import sys
+import tempfile
+import time
 from collections import Counter, defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 from engine.backends.cuda.launches import launches_of
 from engine.backends.records import Kind
+from engine.files import cache
 from engine.files.blocks import BLOCK_TYPES
 from engine.memory.ledger import Item
 from engine.programs import ops
 from engine.programs.operands import PAGE_TOKENS
 from engine.units import GIB, MIB
+from tests import emulator
 from tests.gpu_check import REHEARSING
 from tests.gpu_check.models import models_that_fit
 from tests.gpu_check.rig import Rig, print_table
 from tests.gpu_check.stopwatch import median_s
 from tests.support.devices import cuda_device
+from tests.support.tiles import tuning_any_size
 
 AIMED_SHARE, AIMED_MULTIPLE = 0.8, 1.3  # Of bandwidth for one row, and of one row's time for 16.
 ROWS, DEPTHS, PREFILL_ROWS = (1, 2, 4, 8, 16, 32, 64), (4096, 16384), 512
@@ -68,13 +75,13 @@ class Timings:
                 nbytes += reached * op.out.width / op.plan.width * op.weight.type.row_bytes(op.weight.columns)
         nbytes += 2 * len(batch.runs) * self.rig.model.recurrent_bytes
         nbytes += context_tokens * self.rig.model.page_bytes / PAGE_TOKENS
-        return step_s, self._queued_s(self._replayer(launches_of(program))), nbytes / step_s / self.bandwidth
+        return step_s, self._queued_s(self._replayer(self._launches(program))), nbytes / step_s / self.bandwidth
 
     def kernels(self, batch):
         """For each kernel and shape of matrix, its launches in this step and their seconds, from a cold cache."""
         self.rig.run(batch)
         groups, preludes, routing = defaultdict(list), defaultdict(list), []
-        for launch in launches_of(self.rig.program(batch)):
+        for launch in self._launches(self.rig.program(batch)):
             op = launch.ops[0]
             shape = f" {weight_rows(launch)}x{op.x_width}" if op.kind in (Kind.PRODUCT, Kind.EXPERT_PRODUCT) else ""
             if launch.kernel == "route_and_dispatch":
@@ -83,6 +90,9 @@ class Timings:
             # Out of their order, these would take whatever the scratch now holds for the plan of their rows.
             preludes[launch.kernel + shape].append(routing if op.kind in (Kind.EXPERT_PRODUCT, Kind.MIX) else [])
         return {name: (launches, self._own_s(launches, preludes[name])) for name, launches in groups.items()}
+
+    def _launches(self, program):
+        return launches_of(program, self.rig.device.tuner.chosen)
 
     def _own_s(self, launches, preludes):
         """A copy goes first: it empties the cache, and hides the time that the host takes to start a graph."""
@@ -98,6 +108,31 @@ class Timings:
 
     def _queued_s(self, *calls):
         return median_s(lambda: [call() for call in (*calls, self.card.wait)])
+
+
+@contextmanager
+def rehearsed_tuning():
+    with tuning_any_size(), emulator.install().skipping_kernels():
+        yield
+
+
+def print_tiles(rig):
+    """Measured afresh, as at a first start. The steps that follow use them."""
+    tuner, rows = rig.device.tuner, []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(cache, "root", lambda: Path(folder)),
+        rehearsed_tuning() if REHEARSING else nullcontext(),
+    ):
+        rig.warm_up()  # So that compiling is not counted.
+        started_s = time.monotonic()
+        rig.tune()
+    for task, times_s in tuner.times_s.items():
+        (usual_s, *_), kernel = times_s.values(), tuner.chosen[task].kernel
+        every = " ".join(f"{1e6 * each:.0f}" for each in times_s.values())
+        rows.append([task, kernel, f"{times_s[kernel] / usual_s:.2f}", every])
+    print_table(["product", "chosen tile", "x usual", "µs of each candidate"], rows)
+    print(f"Choosing took {time.monotonic() - started_s:.1f} s\n")
 
 
 def print_steps(timings, steps):
@@ -165,6 +200,7 @@ def check(model):
         timings = Timings(rig, copy)
         print(f"Copy bandwidth, read and written: {timings.bandwidth / 1e9:.0f} GB/s")
         print(f"{model.name}, at depth {SHALLOW_TOKENS} unless stated\n")
+        print_tiles(rig)
         room_bytes = rig.device.capacity().free_bytes - 2 * GIB  # Each stream of a hybrid has a large state.
         counts = [rows for rows in ROWS if rows <= 16 or rows * rig.model.recurrent_bytes < room_bytes]
         shallow, deep = rig.streams(max(counts), SHALLOW_TOKENS + 1), rig.streams(1, max(DEPTHS) + PREFILL_ROWS)

@@ -7,12 +7,15 @@ from pathlib import Path
 from engine.backends.cuda.launches import launches_of
 from engine.backends.cuda.modules import (
     ATTENTION_SAMPLES,
+    OTHER_TILINGS,
     PADDED_HEAD_DIMS,
     SHARED_MODULES,
     attention_module,
     experts_module,
+    other_tiles_module,
     weights_module,
 )
+from engine.backends.cuda.tiles import candidates
 from engine.constraint import mask_of
 from engine.files.blocks import BLOCK_TYPES, Q4_K
 from engine.programs.batch import Adjustment, Batch
@@ -27,6 +30,7 @@ from tests.gpu_check.rig import Rig
 from tests.support.attention import Layer
 from tests.support.devices import cuda_device
 from tests.support.qwen import write_qwen
+from tests.support.tiles import tiled_as
 from tests.support.workbench import Weights, chain, run_on
 
 TYPES = [Q4_K] if REHEARSING else BLOCK_TYPES
@@ -42,6 +46,15 @@ def run_products(device, block_type):
     step.product(matrix, x)
     for rows in PRODUCT_ROWS:
         run_on(device, weights, step.ops, {x: weights.normal(rows, x.width)}, chain([44] * rows))
+
+
+def run_other_tiles(device, block_type):
+    weights, x, step = Weights(), Rows(Extent.ROWS, 768), Builder()
+    step.product(matrix := weights.matrix(block_type, 45, x.width), x)
+    for rows in (1, 2, 67):
+        for tile in candidates(block_type, rows)[1:]:
+            with tiled_as(device, tile, [matrix], rows):
+                run_on(device, weights, step.ops, {x: weights.normal(rows, x.width)}, chain([0] * rows))
 
 
 def run_thin_products(device, block_type):
@@ -111,13 +124,15 @@ def main():
     run = device.run
 
     def run_and_note(program, bindings, batch):
-        launched.update((launch.module, launch.kernel) for launch in launches_of(program))
+        launched.update((launch.module, launch.kernel) for launch in launches_of(program, device.tuner.chosen))
         run(program, bindings, batch)
 
     device.run = run_and_note
     for block_type in TYPES:
         run_products(device, block_type)
         run_experts(device, block_type)
+        if block_type in OTHER_TILINGS:
+            run_other_tiles(device, block_type)
         if block_type.is_float:
             run_thin_products(device, block_type)
     for head_dim in HEAD_DIMS:
@@ -126,7 +141,8 @@ def main():
         run_lossy_attention(device, head_dim, caching)
     run_hybrid(device)
     run_rank(device)
-    by_type = [module(block_type) for module in (weights_module, experts_module) for block_type in TYPES]
+    kinds = (weights_module, experts_module, other_tiles_module)
+    by_type = [module(block_type) for module in kinds for block_type in TYPES]
     attention = [attention_module(*each) for each in (*((head_dim, EXACT) for head_dim in HEAD_DIMS), *LOSSY)]
     modules = [*SHARED_MODULES, *attention, *by_type]
     if missed := [kernel for module in modules for kernel in module.kernels if (module, kernel) not in launched]:

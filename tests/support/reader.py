@@ -29,6 +29,7 @@ class Reader:
             MemoryPool(Ledger("test", 2**40, each.footprint.granule_bytes), division, each.footprint, site)
             for site, each in enumerate(devices)
         ]
+        self.division = division
         self.pool, self.runner = self.pools[0], Runner(division, self.pools, devices)
         self.holdings = defaultdict(lambda: [Holding() for _ in devices])
         self.stored = Counter()

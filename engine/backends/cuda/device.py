@@ -1,6 +1,7 @@
 """A card as a device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 
 import numpy as np
@@ -15,13 +16,15 @@ from engine.backends.cuda.graphs import Family, Graphs
 from engine.backends.cuda.inputs import STEP, Inputs
 from engine.backends.cuda.launches import Launch, launches_of
 from engine.backends.cuda.modules import OPTIONS, Module, most_shared_bytes
+from engine.backends.cuda.tiles import MEASURED_ROWS, Task, candidates
+from engine.backends.cuda.tuning import Tuner, by_task
 from engine.backends.device import Bindings
 from engine.errors import StartupError
 from engine.memory.host import Capacity
 from engine.memory.ledger import Buffer, Lease
 from engine.programs.batch import Batch
 from engine.programs.operands import PANEL_ROWS, Matrix, Weight
-from engine.programs.program import Program
+from engine.programs.program import Program, Shape
 from engine.units import round_up
 
 OP = np.dtype(records.Op)
@@ -34,6 +37,7 @@ class CudaDevice:
         self.card = Card(ordinal)
         self.description = f"cuda:{ordinal} ({self.card.name})"
         self._staging, self._inputs = Staging(self.card), Inputs(self.card)
+        self.tuner = Tuner(self.card)
         self._library = abi.load_library()
         self._uses_graphs = graphs
         self._kernels = cache(self._compile)
@@ -45,14 +49,28 @@ class CudaDevice:
         empty_step.bytes[:] = 0
         idle = records.absent()
         idle.head_dim = idle.kv_heads = 1  # Attention divides by them before it finds that there are no rows.
-        distinct = {(each.module, each.kernel): each for program in programs for each in launches_of(program)}
-        for launch in distinct.values():
+        launches = [each for program in programs for each in launches_of(program)]
+        for task, [launch, *_] in by_task(launches).items():
+            launches += map(launch.retiled, candidates(task.type, task.rows))
+        for launch in {(each.module, each.kernel): each for each in launches}.values():
             if launch.module.kernels[launch.kernel] > most_shared_bytes(self.card.compute_capability):
                 raise StartupError(
                     f"the {self.card.name} has too little shared memory for attention heads over 128 wide"
                 )
             self._launch(launch._replace(grid=(1,), ops=(idle,) * len(launch.ops)), empty_step.address)
         self.card.wait()
+
+    def tune(self, programs: Callable[[Shape], Sequence[Program]], lend: Callable[[Shape], Bindings | None]) -> None:
+        """Only products run, on whatever the scratch holds, so no state is needed and none is touched."""
+        with suppress(MemoryError):  # Another program has taken it. The usual tiles will do.
+            unknown = []
+            for shape in (Shape(rows, 0) for rows in MEASURED_ROWS):
+                tasks = by_task(each for program in programs(shape) for each in launches_of(program))
+                unknown.append((shape, {task: each for task, each in tasks.items() if not self.tuner.recall(task)}))
+            for shape, tasks in unknown:
+                if tasks and self.tuner.has_time and (bindings := lend(shape)):
+                    self._measure(shape, tasks, bindings)
+        self.tuner.remember()
 
     def capacity(self) -> Capacity:
         return self.card.capacity()
@@ -80,14 +98,14 @@ class CudaDevice:
         if not program.resumes:
             self._family = self._graphs.family((program, step_address))
         if self._uses_graphs and program not in self._family.graphs:
-            self._family.graphs[program] = self._capture(program, step_address)
+            self._family.graphs[program] = self._capture(launches_of(program, self.tuner.chosen), step_address)
             self._graphs.trim()
         if not program.resumes:
             self._inputs.send(bindings, batch)
         if self._uses_graphs:
             self.card.replay(self._family.graphs[program])
         else:
-            self._launch_all(launches_of(program), step_address)
+            self._launch_all(launches_of(program, self.tuner.chosen), step_address)
         self.card.wait()
 
     def abandon(self) -> None:
@@ -106,9 +124,17 @@ class CudaDevice:
     def _compile(self, module: Module) -> dict[str, Handle]:
         return self.card.compile(module.source, OPTIONS, module.kernels)
 
-    def _capture(self, program: Program, step_address: int) -> Handle:
+    def _measure(self, shape: Shape, tasks: Mapping[Task, Sequence[Launch]], bindings: Bindings) -> None:
+        assert bindings.inputs is not None
+        batch = Batch()
+        batch.add_sequence([], 0, [0] * shape.rows)
+        self._inputs.send(bindings, batch)
+        for task, launches in tasks.items():
+            if self.tuner.has_time:
+                self.tuner.measure(task, launches, partial(self._capture, step_address=bindings.inputs.address))
+
+    def _capture(self, launches: Sequence[Launch], step_address: int) -> Handle:
         """The graph holds no address but the Step's, so it stays right wherever weights, pages and scratch move."""
-        launches = launches_of(program)
         for launch in launches:
             self._kernels(launch.module)  # Nothing may be loaded during a capture.
         return self.card.capture(partial(self._launch_all, launches, step_address))

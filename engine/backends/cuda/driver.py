@@ -66,6 +66,11 @@ class Card:
             free_bytes, total_bytes = cupy.cuda.runtime.memGetInfo()
         return Capacity(total_bytes, free_bytes)
 
+    def versions(self) -> tuple[int, ...]:
+        """Of the driver, and of the compiler."""
+        with self._calling():
+            return cupy.cuda.runtime.driverGetVersion(), *cupy.cuda.nvrtc.getVersion()
+
     def allocate(self, nbytes: int) -> tuple[Handle, int]:
         """The memory goes back to the driver when the handle is dropped. Also returns its address."""
         with self._calling():
@@ -137,6 +142,16 @@ class Card:
     def replay(self, graph: Handle) -> None:
         with self._calling():
             graph.launch(self._stream)
+
+    def time_s(self, graph: Handle) -> float:
+        """Replay it and wait. The clock is the card's, and starts when earlier work has landed."""
+        with self._calling():
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            start.record(self._stream)
+            graph.launch(self._stream)
+            end.record(self._stream)
+            end.synchronize()
+            return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3
 
     @contextmanager
     def _calling(self) -> Iterator[None]:

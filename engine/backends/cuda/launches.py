@@ -4,7 +4,7 @@ Grids are sized for the program's shape. Blocks that find no live row return at 
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, assert_never
 
 from engine.backends import records
@@ -21,16 +21,17 @@ from engine.backends.cuda.modules import (
     padded_head_dim,
     weights_module,
 )
+from engine.backends.cuda.tiles import FEW_ROWS, Task, Tile, candidates, measured_rows
 from engine.programs import ops
-from engine.programs.operands import BLOCK_VALUES, MAX_DELTA_DIM, PANEL_ROWS, Matrix, Rows
+from engine.programs.operands import BLOCK_VALUES, MAX_DELTA_DIM, PANEL_ROWS, Extent, Matrix, Rows
 from engine.programs.program import Program
 from engine.units import ceil_div
 
 WARP, THREADS = 32, 256
 NORM_THREADS, THIN_THREADS, SAMPLE_THREADS, RANK_THREADS = 512, 512, 1024, 1024
-TILE_THREADS, TILE_PANELS, TILE_ROWS, TILE_QUERIES = 128, 4, 48, 64
+ATTENTION_THREADS, TILE_QUERIES = 128, 64
 MOST_SIBLINGS = 3
-FEW_ROWS = 64  # Up to this many leave a card idle, unless several blocks share each.
+LEAST_TUNED_WEIGHTS = 2**21  # A smaller product takes little longer than its launch, whatever its tile.
 EXPERT_TILE_ROWS = 16
 MOST_WHOLE_HEAD_ROWS = 16  # With more, sharing a DeltaNet's head among blocks is worth a launch for its norm.
 MOST_RUNS_AT_ONCE = 8  # Enough to fill a card. Most steps have few, and even an idle block takes time.
@@ -42,10 +43,16 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     threads: int
     ops: tuple[records.Op, ...]  # The kernel's arguments, before the step.
+    task: Task | None = None  # If it is a product that has a choice of tiles.
+
+    def retiled(self, tile: Tile) -> "Launch":
+        assert self.task is not None
+        grid = tile.grid(self.task.rows, self.task.out_widths)
+        return self._replace(module=tile.module, kernel=tile.kernel, grid=grid, threads=tile.threads)
 
 
-def launches_of(program: Program) -> list[Launch]:
-    return list(_Lowering(program))
+def launches_of(program: Program, chosen: Mapping[Task, Tile] | None = None) -> list[Launch]:
+    return list(_Lowering(program, chosen or {}))
 
 
 def _is_thin(weight: Matrix) -> bool:
@@ -53,8 +60,8 @@ def _is_thin(weight: Matrix) -> bool:
 
 
 class _Lowering:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, chosen: Mapping[Task, Tile]) -> None:
+        self.program, self.chosen = program, chosen
         self.pending = deque(program.ops)
 
     def __iter__(self) -> Iterator[Launch]:
@@ -129,29 +136,21 @@ class _Lowering:
         return record
 
     def product(self, op: ops.Product) -> Launch:
-        name, rows = op.weight.type.name, self.rows(op.x) * op.x.terms
-        siblings, threads, block_panels, panel_blocks = self.siblings(op), THREADS, 1, 1
-        if op.weight.type.is_float:
-            block_rows = 1 if rows == 1 else 8
-            kernel = f"product_float<{name}, {block_rows}>"
+        block_type, rows, siblings = op.weight.type, self.rows(op.x) * op.x.terms, self.siblings(op)
+        out_widths, task = tuple(each.weight.rows for each in siblings), None
+        if block_type.is_float:
+            module, block_rows = weights_module(block_type), 1 if rows == 1 else 8
+            tile = Tile(module, f"product_float<{block_type.name}, {block_rows}>", block_rows)
             if all(_is_thin(each.weight) for each in siblings):
-                kernel, threads, panel_blocks = f"product_thin<{name}, {block_rows}>", THIN_THREADS, 4
-        elif rows <= 2:
-            block_rows, kernel = rows, f"product_dp4a<{name}, {rows}>"
-        elif rows <= FEW_ROWS:
-            block_rows = 8 if rows <= 8 else 16 if rows <= 16 else 32
-            kernel = f"product_mma<{name}, {block_rows // 8}>"
+                tile = Tile(module, f"product_thin<{block_type.name}, {block_rows}>", block_rows, 1, THIN_THREADS, 4)
         else:
-            block_rows, kernel = TILE_ROWS, f"product_tiled<{name}>"
-            threads, block_panels = TILE_THREADS, TILE_PANELS
-        # Blocks that read the same weights are neighbours, so that all but the first find them in the cache.
-        grid = (
-            ceil_div(rows, block_rows),
-            sum(ceil_div(each.weight.rows, block_panels * PANEL_ROWS) for each in siblings),
-            panel_blocks,
-        )
+            tile, *others = candidates(block_type, rows)
+            # The output head runs once a step and fills any card, and measuring it would need room for the logits.
+            if others and op.x.extent is Extent.ROWS and sum(out_widths) * op.weight.columns >= LEAST_TUNED_WEIGHTS:
+                task = Task(block_type, out_widths, op.weight.columns, measured_rows(rows))
+                tile = self.chosen.get(task, tile)
         fused = (*map(self.record, siblings), *[records.absent()] * (MOST_SIBLINGS - len(siblings)))
-        return Launch(weights_module(op.weight.type), kernel, grid, threads, fused)
+        return Launch(tile.module, tile.kernel, tile.grid(rows, out_widths), tile.threads, fused, task)
 
     def siblings(self, first: ops.Product) -> list[ops.Product]:
         """`first`, and the products right after it that can share its launch."""
@@ -187,7 +186,7 @@ class _Lowering:
             record.other = records.Operand(records.SCRATCH_LEASE, self.program.scratch_bytes)
         tiles = ceil_div(rows * op.out.width // (op.kv.heads * op.kv.head_dim), TILE_QUERIES)
         blocks = min(rows, 2) * SPLITS if split else tiles + SPLITS  # Each sequence may end in a part of a tile.
-        yield Launch(module, f"attend<{padded_dim}>", (blocks, op.kv.heads), TILE_THREADS, (record,))
+        yield Launch(module, f"attend<{padded_dim}>", (blocks, op.kv.heads), ATTENTION_THREADS, (record,))
         if split:
             yield self.by_value(module, "merge_splits", op.out, record)
         elif op.kv.caching.values.is_quantised:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 from itertools import starmap
 
-from engine.files.blocks import BLOCK_TYPES, BlockType
+from engine.files.blocks import BLOCK_TYPES, Q4_K, Q5_K, Q6_K, Q8_0, BlockType
 from engine.files.decoding import grid_of
 from engine.programs.caching import EXACT, CacheType, Caching
 from engine.programs.operands import PAGE_TOKENS
@@ -25,6 +25,13 @@ ATTENTION_SAMPLES = (
     (256, Caching(CacheType.q4_0, CacheType.tq3_0)),
     (256, Caching(CacheType.q8_0, CacheType.q8_0)),
 )
+# What the commonest types may use instead of product_tiled's defaults: rows, groups at once, and resident blocks.
+OTHER_TILINGS = {
+    Q4_K: ((32, 2, 1), (32, 1, 3), (48, 1, 1), (64, 1, 1)),
+    Q5_K: ((32, 2, 1), (32, 1, 3), (48, 1, 1)),
+    Q6_K: ((32, 1, 1), (24, 1, 3)),
+    Q8_0: ((32, 1, 1), (32, 1, 3)),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +48,10 @@ class Module:
         return self.preamble + "".join(
             f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in ("ptx.cuh", "step.cuh", *self.files)
         )
+
+
+def kernel_texts() -> list[str]:
+    return sorted(file.read_text() for file in (files(__package__) / "kernels").iterdir())
 
 
 COMMON = Module(
@@ -68,6 +79,22 @@ def weights_module(block_type: BlockType) -> Module:
     decoders = ("decoders.cuh", "grid_decoders.cuh") if block_type.has_grid else ("decoders.cuh",)
     sources = (*decoders, "embed.cu", "products.cu", "thin_products.cu")
     return Module(block_type.name, sources, kernels, _grid_source(block_type))
+
+
+def other_tilings(block_type: BlockType) -> dict[str, int]:
+    """Each one's kernel, and its rows."""
+    return {
+        f"product_tiled<{block_type.name}, {rows}, {chunk}, {resident}>": rows
+        for rows, chunk, resident in OTHER_TILINGS.get(block_type, ())
+    }
+
+
+@cache
+def other_tiles_module(block_type: BlockType) -> Module:
+    """Apart, so that a model too small to be tuned does not compile it. For most types it is empty."""
+    ahead = [f"product_dp4a<{block_type.name}, {rows}, true>" for rows in (1, 2) if block_type in OTHER_TILINGS]
+    kernels = dict.fromkeys([*ahead, *other_tilings(block_type)], 0)
+    return replace(weights_module(block_type), name=f"{block_type.name}_tiles", kernels=kernels)
 
 
 def _grid_source(block_type: BlockType) -> str:
@@ -111,4 +138,5 @@ def attention_module(padded_dim: int, caching: Caching) -> Module:
 
 def all_modules() -> list[Module]:
     by_type = [module(block_type) for module in (weights_module, experts_module) for block_type in BLOCK_TYPES]
-    return [*SHARED_MODULES, *starmap(attention_module, ATTENTION_SAMPLES), *by_type]
+    tiles = map(other_tiles_module, OTHER_TILINGS)
+    return [*SHARED_MODULES, *starmap(attention_module, ATTENTION_SAMPLES), *by_type, *tiles]

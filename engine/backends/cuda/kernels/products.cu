@@ -121,7 +121,7 @@ DEV int gather_row(const int (&parts)[4]) {
 }
 
 // One or two rows. A block for each panel, and a warp for each stretch.
-template <class Type, int ROWS>
+template <class Type, int ROWS, bool LOOKS_AHEAD = false>
 KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op first, Op second, Op third, const Step* step) {
     __shared__ float stretch_sums[STRETCHES][ROWS][PANEL_ROWS];
     Product product = product_of<Type>(first, second, third, step);
@@ -132,6 +132,7 @@ KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op first, Op second, Op third, 
     int stretch = uniform_warp_id(), end = product.stretch_start(stretch + 1);
 #pragma unroll(Type::GROUPS == 1 ? 4 : 1)
     for (int index = product.stretch_start(stretch); index < end; index++) {
+        if (LOOKS_AHEAD) look_ahead<Type>(product, index, end);
 #pragma unroll(Type::COSTLY ? 4 : 8)
         for (int group = 0; group < Type::GROUPS; group++) {
             Group w = decode<Type>(product.block<Type>(index), group);
@@ -259,13 +260,15 @@ product_mma(Op first, Op second, Op third, const Step* step) {
     store_stretches(product, shared.stretch_sums, first_x);
 }
 
-constexpr int TILE_PANELS = 4, TILE_ROWS = 48, STAGE_GROUPS = 8, TILE_THREADS = TILE_PANELS * WARP;
+constexpr int TILE_PANELS = 4, STAGE_GROUPS = 8, TILE_THREADS = TILE_PANELS * WARP;
 
-// Prefill. A block for 4 panels by 48 rows, whose warps take a panel each and share x through two stages.
-template <class Type> KERNEL(TILE_THREADS) product_tiled(Op first, Op second, Op third, const Step* step) {
+// Prefill. A block for 4 panels by TILE_ROWS rows, whose warps take a panel each and share x through two stages.
+// A warp decodes up to MOST_CHUNK groups at once. No parameter changes the order of additions.
+template <class Type, int TILE_ROWS = 48, int MOST_CHUNK = 2, int RESIDENT = 1>
+KERNEL_RESIDENT(TILE_THREADS, TURING ? 1 : RESIDENT) product_tiled(Op first, Op second, Op third, const Step* step) {
     __shared__ ActivationBlock stages[2][STAGE_GROUPS][TILE_ROWS];
     constexpr int OCTETS = TILE_ROWS / 8;
-    constexpr int CHUNK = TURING || Type::GROUPS < 2 || Type::COSTLY || Type::SCALE_PER_HALF ? 1 : 2;
+    constexpr int CHUNK = TURING || Type::GROUPS < 2 || Type::COSTLY || Type::SCALE_PER_HALF ? 1 : MOST_CHUNK;
     Product product = product_of<Type>(first, second, third, step, TILE_PANELS);
     int first_x = blockIdx.x * TILE_ROWS, lane = lane_id(), t = lane % 4;
     if (first_x >= product.x_rows) return;

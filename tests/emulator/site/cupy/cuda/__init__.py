@@ -1,9 +1,10 @@
-from cupy.cuda import driver, runtime
+from cupy.cuda import driver, nvrtc, runtime
 from cupy.cuda.memory import Memory, PinnedMemory, set_allocator
-from cupy.cuda.stream import Event, Graph, Stream
+from cupy.cuda.stream import Event, Graph, Stream, get_elapsed_time
 from tests.emulator import machine
 
-__all__ = ["Device", "Event", "Graph", "Memory", "PinnedMemory", "Stream", "driver", "runtime", "set_allocator"]
+__all__ = ["Device", "Event", "Graph", "Memory", "PinnedMemory", "Stream", "driver", "nvrtc", "runtime"]
+__all__ += ["get_elapsed_time", "set_allocator"]
 
 
 class Device:

@@ -7,8 +7,13 @@ from tests.emulator import machine
 from tests.emulator.errors import CUDARuntimeError, require
 
 __all__ = ["CUDARuntimeError", "getDeviceCount", "getDeviceProperties", "memGetInfo", "memcpyAsync", "memcpyDefault"]
+__all__ += ["driverGetVersion"]
 
 memcpyDefault = 4
+
+
+def driverGetVersion():
+    return machine.current.driver_version
 
 
 def getDeviceCount():

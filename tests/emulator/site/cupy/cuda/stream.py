@@ -86,16 +86,25 @@ class Event:
     def __init__(self, *, disable_timing=False):
         self._card = machine.current.enter()
         self._stream, self._position = None, 0
+        self._has_timing, self._reached_ms = not disable_timing, None
 
     def record(self, stream=None):
         machine.current.enter(self._card).forbid_capture("recording an event")
         self._stream = stream or current_stream()
         machine.current.enter(self._stream._card)
+        if self._has_timing:
+            self._stream._enqueue(lambda: setattr(self, "_reached_ms", self._card.machine.clock_ms))
         self._position = self._stream._queued_count
 
     def synchronize(self):
         require(self._stream, "the event was never recorded, so waiting for it waits for nothing")
         self._stream._run_until(self._position)
+
+
+def get_elapsed_time(start_event, end_event):
+    times_ms = start_event._reached_ms, end_event._reached_ms
+    require(None not in times_ms, "an event has no timing, or the card has not reached it")
+    return times_ms[1] - times_ms[0]
 
 
 class Graph:
@@ -115,7 +124,9 @@ class Graph:
 
 def _run_all(owner, runs):
     for run in runs:
-        run(order_code(owner.order))
+        if not owner.skips_kernels:
+            run(order_code(owner.order))
+        owner.clock_ms += owner.duration_ms(run.kernel_name)
 
 
 def _ruin(owner):
