@@ -46,6 +46,30 @@ def test_picks_are_the_oracles(device, size, settings):
     np.testing.assert_array_equal(*beside_oracle(device, *case))
 
 
+def long_rows():
+    """More tokens than CUDA's shortlist holds, so that a floor may lie within it or below it."""
+    noise, tokens = Weights().normal(9001), np.arange(9001)
+    return [
+        4 * noise,
+        noise / 8,
+        np.round(noise),
+        np.zeros(9001),  # Ties overflow the list.
+        noise + 5 * (tokens % 1024 < 3),  # Few threads have all the best.
+        np.where(tokens % 900, -np.inf, noise),
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"top_k": 1}, {"top_k": 40}, {"top_k": 1000}, {"top_k": 3000}, {"top_p": 0}, {"top_p": 0.2}, {"top_p": 0.95}]
+    + [{"top_k": top_k, "top_p": 0.7} for top_k in (20, 5000)],
+    ids=str,
+)
+def test_picks_from_a_long_row_are_the_oracles(device, settings):
+    case = sampling(np.tile(long_rows(), (3, 1)), 18, **settings)
+    np.testing.assert_array_equal(*beside_oracle(device, *case))
+
+
 @pytest.mark.parametrize(
     ("settings", "odds"),
     [

@@ -2,10 +2,13 @@
 //   Shapes:  logits and work [draws, vocabulary]; out one i32 for each draw. The logits are left as they are.
 //   Work:    a block for each draw. Odds are integers, 2^30 for the likeliest token, so their sums are exact in any
 //            order. Each filter is a floor on the odds, found ten bits at a time. A random number then picks a token.
-//   Limit:   one multiprocessor's path to the cache: one pass over the row if greedy, and at most thirteen.
+//            The floors are sought in a shortlist of the highest odds, in shared memory, wherever that holds them.
+//   Limit:   one multiprocessor's path to the cache. The row is read once if the draw is greedy, and else three times.
+//            A floor that lies below the shortlist takes three or four passes more.
 //   Checked: against `sample` in the oracle.
 constexpr int BIN_BITS = 10, BINS = 1 << BIN_BITS, SAMPLE_THREADS = BINS, SAMPLE_WARPS = SAMPLE_THREADS / WARP;
 constexpr int CERTAIN_ODDS = 1 << 3 * BIN_BITS;
+constexpr int MOST_LISTED = 4 * SAMPLE_THREADS;
 constexpr float LOWEST_FLOAT = -3.402823466e38f;
 
 // Output number `position` of a SplitMix64 generator, in [0, 1).
@@ -16,9 +19,9 @@ DEV double uniform(u64 seed, int position) {
     return ((state ^ state >> 31) >> 11) * 0x1p-53;
 }
 
-// The first of the largest, passing over values that are not numbers.
-DEV int likeliest(const float* logits, int size, float& top_logit) {
-    float own_top = minus_infinity();
+// The first of the largest, passing over values that are not numbers. `own_top` is the largest of this thread's share.
+DEV int likeliest(const float* logits, int size, float& top_logit, float& own_top) {
+    own_top = minus_infinity();
     int own = 0;
     for_each<SAMPLE_THREADS>(logits, size, [&](int token, float logit) {
         if (logit > own_top) own_top = logit, own = token;
@@ -27,9 +30,14 @@ DEV int likeliest(const float* logits, int size, float& top_logit) {
     return -across_block<SAMPLE_THREADS>(own_top == top_logit ? -own : -size, Largest());
 }
 
-DEV i64 mass_from(const int* odds, int size, int floor) {
+struct Odds {
+    const int* values;
+    int count;
+};
+
+DEV i64 mass_from(Odds odds, int floor) {
     i64 mass = 0;
-    for_each<SAMPLE_THREADS>(odds, size, [&](int, int own) { mass += own >= floor ? own : 0; });
+    for_each<SAMPLE_THREADS>(odds.values, odds.count, [&](int, int own) { mass += own >= floor ? own : 0; });
     return across_block<SAMPLE_THREADS>(mass, Sum());
 }
 
@@ -49,13 +57,13 @@ DEV i64 sum_onwards(i64 value) {
 
 // The highest floor, from `floor` up, that still keeps `wanted` tokens, or that much of their odds.
 // The first and last bins are crowded, so the first is never counted and the last is summed in registers.
-DEV int raise_floor(const int* odds, int size, int floor, bool by_mass, double wanted) {
+DEV int raise_floor(Odds odds, int floor, bool by_mass, double wanted) {
     __shared__ u64 bins[BINS];
     for (int shift = 2 * BIN_BITS; shift >= 0; shift -= BIN_BITS) {
         bins[threadIdx.x] = 0;
         __syncthreads();
         i64 beyond = 0;
-        for_each<SAMPLE_THREADS>(odds, size, [&](int, int own) {
+        for_each<SAMPLE_THREADS>(odds.values, odds.count, [&](int, int own) {
             int bin = (own - floor) >> shift, measure = by_mass ? own : 1;
             if (bin >= BINS - 1)
                 beyond += measure;
@@ -69,14 +77,50 @@ DEV int raise_floor(const int* odds, int size, int floor, bool by_mass, double w
     return floor;
 }
 
+// Writes each token's odds, and returns the floor that top-k and top-p set. `odds` may lie where the logits do.
+DEV int weigh_and_filter(const Draw& draw, const float* logits, int* odds, int size, float top_logit, float own_top) {
+    __shared__ int listed[MOST_LISTED], listed_count;
+    float temperature = draw.temperature;
+    auto odds_of = [=](float logit) { return (int)(fmaxf(expf((logit - top_logit) / temperature), 0) * CERTAIN_ODDS); };
+    bool by_count = draw.top_k > 0, by_mass = draw.top_p < 1;
+    int least_listed = by_count || by_mass ? 1 : CERTAIN_ODDS + 1;
+    listed[threadIdx.x] = odds_of(own_top);
+    if (threadIdx.x == 0) listed_count = 0;
+    __syncthreads();
+    // A floor that keeps the best tokens of n threads keeps at least n tokens, and seldom many more.
+    if ((by_count || by_mass) && size > MOST_LISTED)
+        least_listed = raise_floor({listed, SAMPLE_THREADS}, 1, false, by_count ? draw.top_k : SAMPLE_THREADS * 7 / 8);
+
+    i64 mass = 0;
+    for_each<SAMPLE_THREADS>(logits, size, [&](int token, float logit) {
+        int own = odds[token] = odds_of(logit);
+        mass += own;
+        if (own < least_listed) return;
+        if (int place = atomicAdd(&listed_count, 1); place < MOST_LISTED) listed[place] = own;
+    });
+    mass = across_block<SAMPLE_THREADS>(mass, Sum());
+
+    // If the shortlist has all that is wanted, the floor is no lower than its least, so no other token matters.
+    Odds all = {odds, size}, shortlist = {listed, listed_count <= MOST_LISTED ? listed_count : 0};
+    int floor = 1;
+    if (by_count) {
+        bool is_enough = shortlist.count >= draw.top_k || (shortlist.count && least_listed == 1);
+        floor = raise_floor(is_enough ? shortlist : all, floor, false, draw.top_k);
+        if (by_mass) mass = mass_from(is_enough ? shortlist : all, floor);
+    }
+    if (!by_mass) return floor;
+    double wanted = (double)draw.top_p * mass;
+    i64 listed_mass = mass_from(shortlist, floor);
+    return raise_floor(listed_mass > 0 && listed_mass >= wanted ? shortlist : all, floor, true, wanted);
+}
+
 // The token that lies `share` of the way through the odds that are kept, or -1 if none is.
 // Each warp sums a part of the range, which then narrows to the part that holds the token.
 DEV int token_at(const int* odds, int size, int floor, double share) {
     __shared__ i64 mass_of_part[SAMPLE_WARPS];
-    i64 total = mass_from(odds, size, floor), left = share * total;
-    if (!total) return -1;
-    int first = 0;
-    for (int span = size; span > 1;) {
+    i64 left = -1;
+    int first = 0, span = size;
+    do {
         span = ceil_div(span, SAMPLE_WARPS);
         int start = first + warp_id() * span, end = min(start + span, size);
         i64 mass = 0;
@@ -85,9 +129,14 @@ DEV int token_at(const int* odds, int size, int floor, double share) {
         mass = across_lanes(mass, Sum());
         if (lane_id() == 0) mass_of_part[warp_id()] = mass;
         __syncthreads();
+        if (left < 0) {  // The first parts cover the whole row.
+            i64 total = across_lanes(mass_of_part[lane_id()], Sum());
+            if (!total) return -1;
+            left = share * total;
+        }
         for (int part = 0; left >= mass_of_part[part]; part++) left -= mass_of_part[part], first += span;
         __syncthreads();
-    }
+    } while (span > 1);
     return first;
 }
 
@@ -102,7 +151,7 @@ DEV void apply_mask(const u32* mask, const float* logits, float* masked, int siz
 KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
     int output = blockIdx.x, size = op.x_width;
     if (output >= step->draw_count) return;
-    Draw draw = step->draws[output];
+    const Draw& draw = step->draws[output];  // A copy would take more registers than there are.
     float *logits = row_of(step, op.x, size, output), *work = row_of(step, op.other, size, output);
     if (draw.adjustment_count) {
         for_each<SAMPLE_THREADS>(logits, size, [&](int token, float logit) { work[token] = logit; });
@@ -120,17 +169,11 @@ KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
         logits = work;
     }
 
-    float top_logit;
-    int pick = likeliest(logits, size, top_logit);  // It stands if the draw is greedy, or the logits are not numbers.
+    float top_logit, own_top;
+    // It stands if the draw is greedy, or the logits are not numbers.
+    int pick = likeliest(logits, size, top_logit, own_top);
     if (draw.temperature >= 1.2e-38f) {
-        int *odds = (int*)work, floor = 1;
-        for_each<SAMPLE_THREADS>(logits, size, [&](int token, float logit) {
-            odds[token] = (int)(fmaxf(expf((logit - top_logit) / draw.temperature), 0) * CERTAIN_ODDS);
-        });
-        __syncthreads();
-        if (draw.top_k > 0) floor = raise_floor(odds, size, floor, false, draw.top_k);
-        if (draw.top_p < 1)
-            floor = raise_floor(odds, size, floor, true, (double)draw.top_p * mass_from(odds, size, floor));
+        int *odds = (int*)work, floor = weigh_and_filter(draw, logits, odds, size, top_logit, own_top);
         floor = max(floor, (int)(draw.min_p * CERTAIN_ODDS));
         int drawn = token_at(odds, size, floor, uniform(draw.seed, step->rows[draw.row].position));
         if (drawn >= 0) pick = drawn;
