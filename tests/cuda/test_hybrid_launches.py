@@ -23,6 +23,12 @@ def test_a_delta_net_layer_with_experts_is_sixteen_launches(tmp_path):
     assert len(two) - len(one) == 16
 
 
+def test_gated_attention_is_three_launches_between_its_products(tmp_path):
+    kernels = [launch.kernel.partition("<")[0] for launch in launches_of(hybrid(tmp_path).program(Shape(1, 1)))]
+    at = kernels.index("turn_heads")
+    assert kernels[at - 1 : at + 4] == ["product_dp4a", "turn_heads", "attend", "merge_splits", "product_dp4a"]
+
+
 def test_warming_up_runs_every_kernel_that_any_step_can(tmp_path):
     model = hybrid(tmp_path, layers=2, width=1024)
     warming = [model.program(Shape(rows, rows)) for rows in WARM_UP_ROWS]

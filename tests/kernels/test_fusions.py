@@ -6,6 +6,7 @@ import pytest
 from engine.programs import ops
 from engine.programs.batch import Batch
 from engine.programs.builder import Builder
+from engine.programs.caching import EXACT, CacheType, Caching
 from engine.programs.operands import Extent, Format, Rows
 from tests.support.workbench import Bench, Weights, chain, paged_kv, run_on
 
@@ -51,3 +52,34 @@ def test_rope_store_attention_and_quantising_together_are_each_in_turn(device, r
         inputs[queries], inputs[keys] = run(rotate_queries), run(rotate_keys)
         inputs[mixed] = run(store, attend)
         np.testing.assert_array_equal(together, run(quantised(mixed)))
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize(
+    ("head_dim", "caching"), [(40, EXACT), (256, EXACT), (64, Caching(CacheType.q8_0, CacheType.q4_0, window_tokens=3))]
+)
+def test_a_gated_attention_layer_together_is_each_operation_in_turn(device, rows, head_dim, caching):
+    weights, kv, step = Weights(), paged_kv(2, head_dim, caching), Builder()
+    angles, projected, keys, values = (Rows(Extent.ROWS, width) for width in (6, 8 * head_dim, *[2 * head_dim] * 2))
+    inputs = {operand: weights.normal(rows, operand.width) for operand in (angles, projected, keys, values)}
+    queries = step.turn_heads(projected, weights.vector(weights.normal(head_dim)), 0.1, angles, head_dim, 4 * head_dim)
+    step.turn_heads(keys, weights.vector(weights.normal(head_dim)), 0.1, angles, head_dim, keys.width)
+    step.store(keys, values, kv)
+    mixed = step.gate_heads(step.attend(queries, kv, 0.2), projected, head_dim)
+    turn_queries, turn_keys, store, attend, gate = step.ops
+
+    with Bench(device, weights) as bench:
+
+        def run(*program):
+            batch, used = Batch(), {operand for op in program for operand in ops.scratch_of(op)}
+            batch.add_sequence(bench.pages(kv, rows), 0, [0] * rows)
+            return bench.run(program, {operand: inputs[operand] for operand in used & inputs.keys()}, batch)
+
+        together = run(*step.ops, quantised(mixed))
+        turned_queries, turned_keys = run(turn_queries), run(turn_keys)
+        inputs[queries] = turned_queries
+        keys_stored_at_once = run(turn_keys, store, attend)
+        inputs[keys] = turned_keys
+        inputs[mixed] = run(store, attend)
+        np.testing.assert_array_equal(keys_stored_at_once, inputs[mixed])
+        np.testing.assert_array_equal(together, run(gate, quantised(mixed)))

@@ -120,8 +120,8 @@ class _Lowering:
     def record(self, op: ops.Op) -> records.Op:
         return records.record(self.program, op)
 
-    def by_value(self, module: Module, kernel: str, scratch: Rows, record: records.Op) -> Launch:
-        return Launch(module, kernel, (self.rows(scratch), ceil_div(scratch.width, THREADS)), THREADS, (record,))
+    def by_value(self, module: Module, kernel: str, scratch: Rows, *fused: records.Op) -> Launch:
+        return Launch(module, kernel, (self.rows(scratch), ceil_div(scratch.width, THREADS)), THREADS, fused)
 
     def by_head(self, module: Module, kernel: str, *fused: records.Op) -> Launch:
         heads = sum(op.out_width // op.head_dim for op in fused if op.head_dim)
@@ -181,23 +181,35 @@ class _Lowering:
     def attend(self, op: ops.Attend) -> Iterator[Launch]:
         padded_dim, rows, split = padded_head_dim(op.kv.head_dim), self.rows(op.out), splits_context(self.program)
         module = attention_module(padded_dim, op.kv.caching)
-        record = self.with_quantise(op) if split else self.record(op)
+        record, gate = self.record(op), records.absent()
         if split:
+            match self.pending[0] if self.pending else None:
+                case ops.GateHeads() as after if after.out is op.out and after.head_dim == op.kv.head_dim:
+                    gate = self.record(self.pending.popleft())
+            record = self.with_quantise(op)
             record.other = records.Operand(records.SCRATCH_LEASE, self.program.scratch_bytes)
         tiles = ceil_div(rows * op.out.width // (op.kv.heads * op.kv.head_dim), TILE_QUERIES)
         blocks = min(rows, 2) * SPLITS if split else tiles + SPLITS  # Each sequence may end in a part of a tile.
         yield Launch(module, f"attend<{padded_dim}>", (blocks, op.kv.heads), ATTENTION_THREADS, (record,))
         if split:
-            yield self.by_value(module, "merge_splits", op.out, record)
+            yield self.by_value(module, "merge_splits", op.out, record, gate)
         elif op.kv.caching.values.is_quantised:
             yield self.by_value(module, "undo_rotation", op.out, self.with_quantise(op))
 
     def turn_heads(self, op: ops.TurnHeads) -> Launch:
-        second = records.absent()
+        last, second, store = op, records.absent(), records.absent()
         match self.pending[0] if self.pending else None:
             case ops.TurnHeads() as other if other.out is other.x and other.x not in (op.x, op.out):
-                second = self.record(self.pending.popleft())
-        return self.by_head(HEADS, "turn_heads", self.record(op), second)
+                last, second = other, self.record(self.pending.popleft())
+        match self.pending[0] if self.pending else None:
+            case ops.Store(keys, values, kv) if (
+                keys is last.out
+                and values not in (op.out, last.out)
+                and kv.head_dim == last.head_dim
+                and not kv.caching.is_quantised
+            ):
+                store = self.record(self.pending.popleft())
+        return self.by_head(HEADS, "turn_heads", self.record(op), second, store)
 
     def gated_norm(self, op: ops.GatedNorm) -> records.Op:
         return self.record(op) if op.weight.length % BLOCK_VALUES else self.with_quantise(op)

@@ -8,7 +8,7 @@
 //            is read once for each node, with that node's ancestors where a chain would have had them.
 //            An f16 page is copied to shared memory, and a quantised one is decoded into the same place.
 //   Limit:   memory bandwidth when decoding, the tensor cores in prefill.
-//   Checked: against ops.Attend in the oracle.
+//   Checked: against ops.Attend in the oracle, and the fused gate against gate_heads.
 constexpr int SPLITS = 32, SPAN_PAGES = 2, TILE_QUERIES = 64, ATTENTION_THREADS = TILE_QUERIES / 16 * WARP;
 
 DEV int last_seen(const Row& row) { return SEES_AHEAD ? row.last_position : row.position; }
@@ -310,8 +310,8 @@ template <int DIM> KERNEL(ATTENTION_THREADS) attend(Op op, const Step* step) {
     }
 }
 
-// A thread for each value of `out`, which it also quantises.
-KERNEL(256) merge_splits(Op op, const Step* step) {
+// A thread for each value of `out`, which it also quantises. `gate` is an ops.GateHeads of `out`, or is absent.
+KERNEL(256) merge_splits(Op op, Op gate, const Step* step) {
     int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x, dim = op.head_dim;
     if (row >= step->row_count || column >= op.out_width) return;
     const float* partial = partial_of(op, step, row, column / dim, 0);
@@ -323,8 +323,9 @@ KERNEL(256) merge_splits(Op op, const Step* step) {
         merged.take(partial[dim], partial[dim + 1]);
         value = merged.mix(value, partial[column % dim]);
     }
-    value = row_of(step, op.out, op.out_width, row)[column] = rotated<VALUE_BITS>(value * (1 / merged.total_odds));
-    store_quantised(op, step, row, column, value);
+    value = rotated<VALUE_BITS>(value * (1 / merged.total_odds));
+    if (gate.x.lease >= 0) value *= sigmoid(row_of(step, gate.x, gate.x_width, row)[column + (column / dim + 1) * dim]);
+    store_quantised(op, step, row, column, row_of(step, op.out, op.out_width, row)[column] = value);
 }
 
 // What is left of merge_splits when the context was not split.
