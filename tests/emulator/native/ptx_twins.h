@@ -66,6 +66,10 @@ DEV void mma(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, simt
     simt::multiply(simt::MMA_S8, c, a, b0, b1, site);
 }
 
+DEV void half_mma(int (&c)[4], unsigned a0, unsigned a1, unsigned b0, simt::Site site = {}) {
+    mma(c, {a0, a1, 0, 0}, b0, 0, site);
+}
+
 // The target is spoiled at once and filled only by the wait: the worst timing that a card is allowed.
 DEV void copy16_async(void* shared, const void* global, simt::Site site = {}) {
     if (((unsigned long)shared | (unsigned long)global) % 16)

@@ -148,16 +148,17 @@ struct Q4_K : KNibbles<false> {};
 struct Q5_K : KNibbles<true> {};
 
 // 128 bytes of nibbles, 64 of the top two bits, a signed byte of scale for each 16 weights, and an f16 factor.
+// The six bits go to the top of their byte, where flipping one centres them. The scale takes the factor of 4 back.
 struct Q6_K : Format<256, 210, false, true> {
     static DEV Words weights(Block block, int group, int half, int t, int first_row) {
         int at = 16 * half + 4 * t, quarter = group % 4;
         Words low = block.words(group / 4 * 64 + quarter % 2 * 32 + at, first_row) >> quarter / 2 * 4;
-        Words high = shift_bit(block.words(128 + group / 4 * 32 + at, first_row), 2 * quarter, 4);
-        return centred((low & 15 * EACH_BYTE) | (high & 48 * EACH_BYTE), 32);
+        Words high = block.words(128 + group / 4 * 32 + at, first_row) << (6 - 2 * quarter);
+        return ((low << 2 & 60 * EACH_BYTE) | (high & 192 * EACH_BYTE)) ^ 128 * EACH_BYTE;
     }
     static DEV Scales scales(Block block, int group, int row) {
         u32 pair = block.word(192 + group / 2 * 4, row) >> group % 2 * 16;
-        float factor = block.half(208, row);
+        float factor = block.half(208, row) * 0.25f;
         return {{factor * to_float((signed char)pair), factor * to_float((signed char)(pair >> 8))}, 0};
     }
 };

@@ -130,6 +130,10 @@ KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op first, Op second, Op third, 
 
     float sums[ROWS] = {};
     int stretch = uniform_warp_id(), end = product.stretch_start(stretch + 1);
+    const ActivationBlock* next_x[ROWS];  // Stepped, since working out each address anew is a tenth of the loop.
+    UNROLL for (int row = 0; row < ROWS; row++)
+        next_x[row] = product.x + (product.stretch_start(stretch) * Type::GROUPS * product.x_rows +
+                                   min(first_x + row, product.x_rows - 1));
 #pragma unroll(Type::GROUPS == 1 ? 4 : 1)
     for (int index = product.stretch_start(stretch); index < end; index++) {
         if (LOOKS_AHEAD) look_ahead<Type>(product, index, end);
@@ -137,8 +141,8 @@ KERNEL_RESIDENT(STRETCH_THREADS, 2) product_dp4a(Op first, Op second, Op third, 
         for (int group = 0; group < Type::GROUPS; group++) {
             Group w = decode<Type>(product.block<Type>(index), group);
             UNROLL for (int row = 0; row < ROWS; row++) {
-                const ActivationBlock* x = product.x + (index * Type::GROUPS + group) * product.x_rows +
-                                           min(first_x + row, product.x_rows - 1);
+                const ActivationBlock* x = next_x[row];
+                next_x[row] += product.x_rows;
                 int parts[2][4] = {}, exact[2] = {};
                 UNROLL for (int half = 0; half < 2; half++) UNROLL for (int r = 0; r < 4; r++) {
                     int& part = parts[Type::SCALE_PER_HALF ? half : 0][r];
@@ -180,11 +184,12 @@ DEV_BULKY void multiply_group(float (&sums)[OCTETS][4][2], const Group& w, const
             factors[c] = factors_of<Type>(block, *(const float2*)&block.scale);
         }
         UNROLL for (int pair = 0; pair < 4; pair += 2) {
-            u32 a[4] = {low[pair], low[pair + 1], high[pair], high[pair + 1]};
             int first[4] = {FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS};
             int second[4] = {FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS, FLOAT_BIAS};
-            mma(first, a, b0, Type::SCALE_PER_HALF ? 0 : b1);
-            if (Type::SCALE_PER_HALF) mma(second, a, 0, b1);
+            if constexpr (Type::SCALE_PER_HALF)
+                half_mma(first, low[pair], low[pair + 1], b0), half_mma(second, high[pair], high[pair + 1], b1);
+            else
+                mma(first, {low[pair], low[pair + 1], high[pair], high[pair + 1]}, b0, b1);
             UNROLL for (int at = 0; at < 4; at++) {
                 float& sum = sums[octet][pair + at / 2][at % 2];
                 sum = add_group<Type>(sum, {first[at], second[at]}, scales[pair + at / 2], factors[at % 2]);

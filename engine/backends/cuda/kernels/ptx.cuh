@@ -51,7 +51,7 @@ DEV void ldmatrix4_trans(u32 (&r)[4], const void* row) {
 
 // c += a b: f16 m16n8k16 for a float c, and s8 m16n8k32 for an int c. With g = lane / 4, t = lane % 4, and E elements
 // to a register, a[r] is row g + 8 (r % 2) from k = E t + 4 E (r / 2); b0 and b1 are column g from k = E t and
-// E t + 4 E; and c[r] is row g + 8 (r / 2), column 2 t + r % 2.
+// E t + 4 E; and c[r] is row g + 8 (r / 2), column 2 t + r % 2. half_mma is s8 m16n8k16: only a[0], a[1] and b0.
 #if __CUDA_ARCH__ >= 800
 DEV void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
@@ -64,6 +64,12 @@ DEV void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
                  : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEV void half_mma(int (&c)[4], u32 a0, u32 a1, u32 b0) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+                 : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+                 : "r"(a0), "r"(a1), "r"(b0));
 }
 
 DEV void copy16_async(void* shared, const void* global) {
@@ -81,12 +87,17 @@ DEV void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
                      : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(k ? b1 : b0));
 }
 
-DEV void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+DEV void half_mma(int (&c)[4], u32 a0, u32 a1, u32 b0) {
 #pragma unroll
-    for (int r = 0; r < 4; r++)
+    for (int r = 0; r < 2; r++)
         asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-                     : "+r"(c[r % 2 * 2]), "+r"(c[r % 2 * 2 + 1])
-                     : "r"(a[r]), "r"(r / 2 ? b1 : b0));
+                     : "+r"(c[2 * r]), "+r"(c[2 * r + 1])
+                     : "r"(r ? a1 : a0), "r"(b0));
+}
+
+DEV void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    half_mma(c, a[0], a[1], b0);
+    half_mma(c, a[2], a[3], b1);
 }
 
 DEV void copy16_async(void* shared, const void* global) { *(uint4*)shared = __ldg((const uint4*)global); }
