@@ -34,11 +34,12 @@ class Staging:
         self._turns[0] = (pinned, self.card.mark())
         self._turns.rotate()
 
-    def fetch(self, address: int, target: NDArray[np.uint8]) -> None:
+    def fetch(self, address: int, nbytes: int) -> NDArray[np.uint8]:
+        """The bytes are valid until the next call."""
         pinned, _ = self._turns[0]  # The queue's order keeps this behind any copy from it.
-        self.card.copy(pinned.address, address, target.size)
+        self.card.copy(pinned.address, address, nbytes)
         self.card.wait()
-        target[:] = pinned.bytes[: target.size]
+        return pinned.bytes[:nbytes]
 
 
 class CardBuffer:
@@ -55,9 +56,12 @@ class CardBuffer:
         self._memory, self.address = self._card.allocate(lease.nbytes)
 
     def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        if 0 < nbytes <= STAGING_BYTES:
+            return self._staging.fetch(self.address + offset, nbytes).copy()
         result = np.empty(nbytes, np.uint8)
         for start in range(0, nbytes, STAGING_BYTES):
-            self._staging.fetch(self.address + offset + start, result[start : start + STAGING_BYTES])
+            part = result[start : start + STAGING_BYTES]
+            part[:] = self._staging.fetch(self.address + offset + start, part.size)
         return result
 
     def write(self, offset: int, data: NDArray[np.uint8]) -> None:

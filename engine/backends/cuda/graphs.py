@@ -27,7 +27,7 @@ class Graphs:
         self._largest_op_count = 0
 
     def family(self, key: Hashable) -> Family:
-        family = self._families[key] = self._families.pop(key, Family())
+        family = self._families[key] = self._families.pop(key) if key in self._families else Family()
         return family
 
     def trim(self) -> None:
