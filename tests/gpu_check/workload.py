@@ -18,7 +18,7 @@ from engine.backends.cuda.modules import (
 from engine.backends.cuda.tiles import candidates
 from engine.constraint import mask_of
 from engine.files.blocks import BLOCK_TYPES, Q4_K
-from engine.programs.batch import Adjustment, Batch
+from engine.programs.batch import Adjustment, Batch, Draw
 from engine.programs.builder import Builder
 from engine.programs.caching import EXACT
 from engine.programs.operands import Extent, Rows, Stack
@@ -81,6 +81,7 @@ def run_hybrid(device):
         with Rig(path, device) as rig:
             rig.step(("one", range(19)), ("other", range(2)))
             rig.step(("other", range(5)))
+            rig.step(("unsplit", range(65)))
             rig.step(("one", [1]), ("other", [2]))
             [held], trial = rig.holdings["one"], Batch()
             trial.add_sequence(held.pages, 20, range(5), [-1, 0, 1, 0, 3], held.recurrent, advances=False)
@@ -95,6 +96,14 @@ def run_rank(device):
     step, logits, batch = Builder(), Rows(Extent.OUTPUTS, 3000), chain([0, 0])
     step.rank(logits, 8)
     batch.draws = selecting(range(2))
+    run_on(device, None, step.ops, {logits: Weights().normal(2, logits.width)}, batch)
+
+
+def run_long_sample(device):
+    """With floors within the sampler's shortlist, and below it."""
+    step, logits, batch = Builder(), Rows(Extent.OUTPUTS, 9000), chain([0, 0])
+    step.sample(logits)
+    batch.draws = [Draw(0, row, 1, top_k, 0.9, 0, 0, 0) for row, top_k in enumerate((40, 0))]
     run_on(device, None, step.ops, {logits: Weights().normal(2, logits.width)}, batch)
 
 
@@ -141,6 +150,7 @@ def main():
         run_lossy_attention(device, head_dim, caching)
     run_hybrid(device)
     run_rank(device)
+    run_long_sample(device)
     kinds = (weights_module, experts_module, other_tiles_module)
     by_type = [module(block_type) for module in kinds for block_type in TYPES]
     attention = [attention_module(*each) for each in (*((head_dim, EXACT) for head_dim in HEAD_DIMS), *LOSSY)]
