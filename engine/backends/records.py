@@ -25,7 +25,7 @@ class Operand(ctypes.Structure):
 
 class Op(ctypes.Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("kind", "waits", "on_outputs", "accumulate", "type", "terms")),
+        *((name, c_int32) for name in ("kind", "order", "on_outputs", "accumulate", "type", "terms")),
         *((name, c_int32) for name in ("x_width", "out_width", "kv_heads", "head_dim")),
         *((name, c_int32) for name in ("key_bits", "value_bits", "window_tokens")),
         ("scalar", c_float),

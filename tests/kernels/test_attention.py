@@ -117,6 +117,18 @@ def test_a_deep_context_gives_the_same_bits_to_many_rows_and_to_few(device, wind
     assert_close(with_many, expected, tolerance_of(device))
 
 
+@pytest.mark.parametrize("shape", [(9, 3, 64), (60, 1, 16), LOSSY[2]], ids=name_of)
+def test_few_queries_of_unlike_depths_get_the_bits_that_they_get_among_many(device, shape):
+    """The CPU then makes an item of each strand, and the shallow sequence leaves most of those empty."""
+    layer, deep, shallow = Layer(*shape), range(603), range(700, 773)
+    steps = [
+        [("a", deep[:-3]), ("b", shallow[:-3])],
+        *([("a", [deep[at]]), ("b", [shallow[at]])] for at in (-3, -2, -1)),
+    ]
+    with_many = layer.run(device, [("a", deep), ("b", shallow)])
+    np.testing.assert_array_equal(layer.run(device, *steps)[-6:], with_many[[600, -3, 601, -2, 602, -1]])
+
+
 @pytest.mark.parametrize("shape", [LOSSY[1], LOSSY[3], LOSSY[4]], ids=name_of)
 def test_values_of_any_size_are_quantised_as_the_oracle_does(device, shape):
     layer = Layer(*shape)

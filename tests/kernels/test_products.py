@@ -58,8 +58,9 @@ def test_the_largest_integer_sums_do_not_overflow(device, block_type, fill):
     weights = Weights()
     x = Rows(Extent.ROWS, block_type.block_weights)
     program = product(weights.matrix(block_type, 32, x.width, blocks), x)
-    inputs = {x: np.outer([1, -1], np.ones(x.width))}
-    assert_close(*beside_oracle(device, weights, program, inputs, chain([0, 0])))
+    for signs in ([1, -1], [1], [-1]):
+        inputs = {x: np.outer(signs, np.ones(x.width))}
+        assert_close(*beside_oracle(device, weights, program, inputs, chain([0] * len(signs))))
 
 
 @every_type

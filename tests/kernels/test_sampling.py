@@ -47,7 +47,7 @@ def test_picks_are_the_oracles(device, size, settings):
 
 
 def long_rows():
-    """More tokens than CUDA's shortlist holds, so that a floor may lie within it or below it."""
+    """More tokens than a shortlist holds, so that a floor may lie within it or below it."""
     noise, tokens = Weights().normal(9001), np.arange(9001)
     return [
         4 * noise,

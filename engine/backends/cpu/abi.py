@@ -18,6 +18,7 @@ class Step(ctypes.Structure):
     _fields_ = (
         *((name, c_char_p) for name in ("leases", "pages", "rows", "runs", "visits", "draws", "adjustments", "masks")),
         *((name, c_int32) for name in ("row_count", "run_count", "draw_count", "threads")),
+        ("commons", c_void_p),
     )
 
 

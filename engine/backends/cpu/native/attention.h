@@ -1,9 +1,10 @@
 // Attention over the paged keys and values of cache.h.
 //   Shapes:  queries and out [rows, heads * head_dim] f32. A lane owns one key's score, then one dimension of the
 //            output. Reads of values run past a ragged head into the keys, in lanes that are dropped. No scratch.
-//   Work:    an item is one KV head by up to 32 of the queries that share it. They take a page at a time, with a
-//            running softmax, so the cuts are at absolute positions. A hidden key adds exactly zero. A tree node's
-//            ancestors are first copied to where a chain would have had them.
+//   Work:    an item is one KV head by up to 48 of the queries that share it. A sequence's pages are dealt in turn to
+//            8 strands. Each strand has a running softmax, and the strands are joined in order, so every cut is at an
+//            absolute position. When queries are few, each strand is an item, and the last to end joins them. A hidden
+//            key adds exactly zero. A tree node's ancestors are first copied to where a chain would have had them.
 //   Limit:   memory bandwidth when decoding, the multiplier in prefill.
 //   Checked: against ops.Attend in the oracle.
 #pragma once
@@ -11,128 +12,227 @@
 #include "cache.h"
 #include "dense.h"
 
-enum { ITEM_QUERIES = 32 };
+enum { ITEM_QUERIES = 8 * DENSE_ROWS };
 
-// The running softmax of an item's queries.
+// An item's queries. Their vectors lie `stride` apart, since wider gaps would crowd a few sets of the cache.
 typedef struct {
-    _Alignas(64) float queries[ITEM_QUERIES][MAX_HEAD_DIM];
-    _Alignas(64) float mixed[ITEM_QUERIES][MAX_HEAD_DIM];
+    const Op *op;
+    const Step *step;
+    int kv_head, count, stride;
+    const Row *rows[ITEM_QUERIES];
+    float *outs[ITEM_QUERIES];
+    int first_position[ITEM_QUERIES], position[ITEM_QUERIES];  // What each sees, ends included.
+    _Alignas(64) float vectors[ITEM_QUERIES * MAX_HEAD_DIM];
+} Queries;
+
+// Their running softmax, over one strand.
+typedef struct {
+    _Alignas(64) float mixed[ITEM_QUERIES * MAX_HEAD_DIM];
     Floats total_odds[ITEM_QUERIES];
     float top_score[ITEM_QUERIES];
-    int first_position[ITEM_QUERIES], position[ITEM_QUERIES];  // What each sees, ends included.
 } Softmax;
 
-// A page's keys or values as `row` sees them, in f16 and with its line of ancestors in order. They may be in `spare`.
-static const uint16_t *as_seen(const Op *op, const Step *step, const Row *row, int page, int kv_head, bool of_keys,
-                               uint16_t *spare) {
-    const uint16_t *seen = sheet_as_f16(sheet_of(op, step, row, page, kv_head, of_keys), spare);
+// A page's keys or values in f16, and how far on those of the strand's next page lie.
+typedef struct {
+    const void *halves;
+    intptr_t ahead_bytes;
+} View;
+
+// As `row` sees them, with its line of ancestors in order. They may be in `spare`.
+static View as_seen(const Queries *queries, const Row *row, int page, int next_page, bool of_keys, uint16_t *spare) {
+    const Op *op = queries->op;
+    const Step *step = queries->step;
+    Sheet sheet = sheet_of(op, step, row, page, queries->kv_head, of_keys);
+    intptr_t next = (intptr_t)sheet_of(op, step, row, next_page, queries->kv_head, of_keys).bytes;
+    const uint16_t *seen = sheet_as_f16(sheet, next - (intptr_t)sheet.bytes, spare);
     for (const Row *node = row; node && node->slot != node->position;
          node = node->parent < 0 ? NULL : &step->rows[node->parent]) {
         if (node->position / PAGE_TOKENS != page) continue;
         if (seen != spare) seen = memcpy(spare, seen, PAGE_TOKENS * op->head_dim * sizeof *spare);
-        Sheet home = sheet_of(op, step, row, node->slot / PAGE_TOKENS, kv_head, of_keys);
+        Sheet home = sheet_of(op, step, row, node->slot / PAGE_TOKENS, queries->kv_head, of_keys);
         int from = node->slot % PAGE_TOKENS, to = node->position % PAGE_TOKENS;
         for (int at = 0; at < home.dim; at++)
             spare[index_of(home, to, at)] = one_as_f16(home, index_of(home, from, at));
     }
-    return seen;
+    return (View){seen, seen == spare ? 0 : next - (intptr_t)seen};
 }
 
 // Turn a page's scores into odds, in place, and rescale what the query has gathered if the top score has risen.
-// The query sees the page's tokens from `first` to before `end`.
-INLINE void weigh(Softmax *softmax, int query, float *scores, int first, int end, int dim) {
-    if (first >= PAGE_TOKENS) {  // There is no top score yet to measure from.
+INLINE void weigh(const Queries *queries, Softmax *softmax, int query, float *scores, int start) {
+    int first = queries->first_position[query] - start, end = queries->position[query] + 1 - start;
+    if (first >= PAGE_TOKENS || end <= 0) {  // There may be no top score yet to measure from.
         memset(scores, 0, PAGE_TOKENS * sizeof *scores);
         return;
     }
-    Floats top = splat(softmax->top_score[query]);
-    for (int at = 0; at < PAGE_TOKENS; at += LANES) {
-        Ints tokens = (Ints)lane_numbers() + at;
-        if (first > 0 || end < PAGE_TOKENS)
+    if (first > 0 || end < PAGE_TOKENS)
+        for (int at = 0; at < PAGE_TOKENS; at += LANES) {
+            Ints tokens = (Ints)lane_numbers() + at;
             store(scores + at, choose((tokens >= first) & (tokens < end), load(scores + at), splat(-INFINITY)));
-        top = larger(load(scores + at), top);
-    }
-    float top_score = largest_lane(top);
+        }
+    Floats top = splat(softmax->top_score[query]);
+    UNROLL for (int at = 0; at < PAGE_TOKENS; at += LANES) top = larger(load(scores + at), top);
+    float top_score = largest_lane(top), *mixed = softmax->mixed + query * queries->stride;
+    Floats total_odds = softmax->total_odds[query];
     if (top_score > softmax->top_score[query]) {
         Floats shrink = exponential(splat(softmax->top_score[query] - top_score));
         softmax->top_score[query] = top_score;
-        softmax->total_odds[query] *= shrink;
-        for (float *mixed = softmax->mixed[query]; mixed < softmax->mixed[query] + dim; mixed += LANES)
-            store(mixed, load(mixed) * shrink);
+        total_odds *= shrink;
+        for (int at = 0; at < queries->stride; at += LANES) store(mixed + at, load(mixed + at) * shrink);
     }
-    for (int at = 0; at < PAGE_TOKENS; at += LANES) {
+    UNROLL for (int at = 0; at < PAGE_TOKENS; at += LANES) {
         Floats odds = exponential(load(scores + at) - top_score);
-        softmax->total_odds[query] += odds;
+        total_odds += odds;
         store(scores + at, odds);
     }
+    softmax->total_odds[query] = total_odds;
+}
+
+static OUT_OF_LINE void add_halves(const Dense *dense, int rows, int columns) {
+    add_dense(*dense, decode_f16, 2, rows, columns, 64);
 }
 
 // `count` queries, from `first`, take in one page. Their positions do not decrease.
-static void attend_page(Softmax *softmax, int first, int count, const uint8_t *keys, const uint8_t *values, int page,
-                        int dim) {
-    int start = page * PAGE_TOKENS, tokens = least(PAGE_TOKENS, softmax->position[first + count - 1] + 1 - start);
+static void attend_page(const Queries *queries, Softmax *softmax, int first, int count, int page, View keys,
+                        View values) {
+    int start = page * PAGE_TOKENS, tokens = least(PAGE_TOKENS, queries->position[first + count - 1] + 1 - start);
     if (tokens <= 0) return;
+    int dim = queries->op->head_dim, stride = queries->stride;
     _Alignas(64) float scores[DENSE_ROWS][PAGE_TOKENS];
-    memset(scores, 0, count * sizeof *scores);
-    add_dense((Dense){scores[0], PAGE_TOKENS, softmax->queries[first], MAX_HEAD_DIM, keys, 2 * PAGE_TOKENS, dim},
-              decode_f16, count, tokens, 64);
-    for (int query = first; query < first + count; query++)
-        weigh(softmax, query, scores[query - first], softmax->first_position[query] - start,
-              softmax->position[query] + 1 - start, dim);
-    add_dense((Dense){softmax->mixed[first], MAX_HEAD_DIM, scores[0], PAGE_TOKENS, values, 2 * dim, tokens},
-              decode_f16, count, dim, 64);
+    UNROLL for (int at = 0; at < DENSE_ROWS * PAGE_TOKENS; at += LANES) store((float *)scores + at, splat(0));
+    add_halves(&(Dense){(float *)scores, PAGE_TOKENS, queries->vectors + first * stride, stride, keys.halves,
+                        2 * PAGE_TOKENS, dim, keys.ahead_bytes},
+               count, tokens);
+    for (int query = 0; query < count; query++) weigh(queries, softmax, first + query, scores[query], start);
+    add_halves(&(Dense){softmax->mixed + first * stride, stride, (float *)scores, PAGE_TOKENS, values.halves, 2 * dim,
+                        tokens, values.ahead_bytes},
+               count, dim);
 }
-
-INLINE int queries_per_kv_head(const Op *op) { return op->out_width / op->head_dim / op->kv_heads; }
 
 // Whether two rows see the same pages, apart from how far.
 INLINE bool share_pages(const Row *a, const Row *b) {
     return a == b || (a->first_page == b->first_page && a->slot == a->position && b->slot == b->position);
 }
 
+static void attend_strand(const Queries *queries, int strand, Softmax *softmax) {
+    memset(softmax->mixed, 0, queries->count * queries->stride * sizeof(float));
+    for (int query = 0; query < queries->count; query++)
+        softmax->total_odds[query] = splat(0), softmax->top_score[query] = -INFINITY;
+
+    _Alignas(64) uint16_t spare[2][PAGE_TOKENS * MAX_HEAD_DIM];
+    for (int from = 0, to = 0; from < queries->count; from = to) {
+        const Row *row = queries->rows[from];
+        while (to < queries->count && share_pages(row, queries->rows[to])) to++;
+        int first_page = queries->first_position[from] / PAGE_TOKENS;
+        int last_page = queries->position[to - 1] / PAGE_TOKENS;
+        for (int page = first_page + ((strand - first_page) & (STRANDS - 1)); page <= last_page; page += STRANDS) {
+            int next_page = page + STRANDS <= last_page ? page + STRANDS : least(strand + 1, last_page);
+            View values = as_seen(queries, row, page, next_page, false, spare[0]);
+            View keys = as_seen(queries, row, page, next_page, true, spare[1]);
+            for (int query = from; query < to; query += DENSE_ROWS) {
+                attend_page(queries, softmax, query, least(DENSE_ROWS, to - query), page, keys, values);
+                keys.ahead_bytes = values.ahead_bytes = 0;
+            }
+        }
+    }
+}
+
+// A strand in which the query saw nothing leaves the whole exactly as it was.
+static void join(Gathered *whole, const float *mixed, float top_score, float total_odds, int dim) {
+    if (total_odds == 0) return;
+    float top = top_score > whole->top_score ? top_score : whole->top_score;
+    Floats kept = exponential(splat(whole->top_score - top)), added = exponential(splat(top_score - top));
+    for (int at = 0; at < dim; at += LANES)
+        store(whole->mixed + at, fused(load(mixed + at), added, load(whole->mixed + at) * kept));
+    whole->total_odds = total_odds * added[0] + whole->total_odds * kept[0];
+    whole->top_score = top;
+}
+
+INLINE void clear(Gathered *gathered, int stride) {
+    memset(gathered->mixed, 0, stride * sizeof(float));
+    gathered->top_score = -INFINITY, gathered->total_odds = 0;
+}
+
+static void answer(const Op *op, const Gathered *whole, float *out) {
+    float share = 1 / whole->total_odds;
+    for (int at = 0; at < op->head_dim; at++) out[at] = whole->mixed[at] * share;
+    if (op->value_bits != F16_BITS) rotate_blocks(out, op->head_dim);
+}
+
+static void attend_whole(const Queries *queries, int strands) {
+    int stride = queries->stride;
+    Softmax softmax;
+    Gathered wholes[ITEM_QUERIES];
+    for (int query = 0; query < queries->count; query++) clear(&wholes[query], stride);
+    for (int strand = 0; strand < strands; strand++) {
+        attend_strand(queries, strand, &softmax);
+        for (int query = 0; query < queries->count; query++)
+            join(&wholes[query], softmax.mixed + query * stride, softmax.top_score[query],
+                 sum_of_lanes(softmax.total_odds[query]), stride);
+    }
+    for (int query = 0; query < queries->count; query++) answer(queries->op, &wholes[query], queries->outs[query]);
+}
+
+// `place` is where these queries begin in the commons.
+static void attend_split(const Queries *queries, int strand, int place) {
+    int stride = queries->stride;
+    Commons *commons = queries->step->commons;
+    Softmax softmax;
+    attend_strand(queries, strand, &softmax);
+    for (int query = 0; query < queries->count; query++) {
+        Gathered *part = &commons->gathered[place + query][strand];
+        memcpy(part->mixed, softmax.mixed + query * stride, stride * sizeof(float));
+        part->top_score = softmax.top_score[query], part->total_odds = sum_of_lanes(softmax.total_odds[query]);
+    }
+    if (++commons->strands_done[place] < STRANDS) return;
+    commons->strands_done[place] = 0;
+    for (int query = 0; query < queries->count; query++) {
+        Gathered whole, *parts = commons->gathered[place + query];
+        clear(&whole, stride);
+        for (Gathered *part = parts; part < parts + STRANDS; part++)
+            join(&whole, part->mixed, part->top_score, part->total_odds, stride);
+        answer(queries->op, &whole, queries->outs[query]);
+    }
+}
+
+INLINE int queries_per_kv_head(const Op *op) { return op->out_width / op->head_dim / op->kv_heads; }
+
+INLINE int busy_strands(const Step *step) {
+    int last_position = 0;
+    for (int run = 0; run < step->run_count; run++)
+        last_position = greatest(last_position, step->runs[run].last_position);
+    return least(STRANDS, last_position / PAGE_TOKENS + 1);
+}
+
+INLINE int items_per_tile(const Op *op, const Step *step) {
+    bool few = step->row_count * (op->out_width / op->head_dim) <= SPLIT_QUERIES;
+    return few && busy_strands(step) == STRANDS ? STRANDS : 1;
+}
+
 static int attend_items(const Op *op, const Step *step) {
-    return op->kv_heads * ceil_div(step->row_count * queries_per_kv_head(op), ITEM_QUERIES);
+    return op->kv_heads * ceil_div(step->row_count * queries_per_kv_head(op), ITEM_QUERIES) * items_per_tile(op, step);
 }
 
 static void attend(const Op *op, const Step *step, int item) {
     int dim = op->head_dim, sharing = queries_per_kv_head(op), all_queries = step->row_count * sharing;
-    int tiles = ceil_div(all_queries, ITEM_QUERIES), kv_head = item / tiles;
-    int first = (tiles - 1 - item % tiles) * ITEM_QUERIES;  // Later rows see more, so they start first.
-    int count = least(ITEM_QUERIES, all_queries - first);
+    int parts = items_per_tile(op, step), tiles = ceil_div(all_queries, ITEM_QUERIES), tile = item / parts;
+    int first = (tiles - 1 - tile % tiles) * ITEM_QUERIES;  // Later rows see more, so they start first.
 
-    Softmax softmax;
-    const Row *rows[ITEM_QUERIES];
-    size_t offsets[ITEM_QUERIES];
-    const float *queries = resolve(step, op->x);
-    for (int query = 0; query < count; query++) {
-        int row = (first + query) / sharing, head = kv_head * sharing + (first + query) % sharing;
-        rows[query] = &step->rows[row];
-        offsets[query] = (size_t)row * op->out_width + head * dim;
-        for (int at = 0; at < dim; at++) softmax.queries[query][at] = op->scalar * queries[offsets[query] + at];
-        if (op->key_bits != F16_BITS) rotate_blocks(softmax.queries[query], dim);
-        memset(softmax.mixed[query], 0, ceil_div(dim, 64) * 64 * sizeof(float));
-        softmax.total_odds[query] = splat(0);
-        softmax.top_score[query] = -INFINITY;
-        softmax.position[query] = op->sees_ahead ? rows[query]->last_position : rows[query]->position;
-        softmax.first_position[query] = greatest(0, rows[query]->position + 1 - op->window_tokens);
+    Queries queries;
+    queries.op = op, queries.step = step, queries.kv_head = tile / tiles;
+    queries.count = least(ITEM_QUERIES, all_queries - first), queries.stride = ceil_div(dim, 64) * 64;
+    for (int query = 0; query < queries.count; query++) {
+        int index = (first + query) / sharing, head = queries.kv_head * sharing + (first + query) % sharing;
+        const Row *row = queries.rows[query] = &step->rows[index];
+        const float *x = row_of(step, op->x, op->out_width, index) + head * dim;
+        float *vector = queries.vectors + query * queries.stride;
+        for (int at = 0; at < dim; at++) vector[at] = op->scalar * x[at];
+        if (op->key_bits != F16_BITS) rotate_blocks(vector, dim);
+        queries.outs[query] = row_of(step, op->out, op->out_width, index) + head * dim;
+        queries.position[query] = op->sees_ahead ? row->last_position : row->position;
+        queries.first_position[query] = greatest(0, row->position + 1 - op->window_tokens);
     }
-
-    _Alignas(64) uint16_t spare[2][PAGE_TOKENS * MAX_HEAD_DIM];
-    for (int from = 0, to = 0; from < count; from = to) {
-        while (to < count && share_pages(rows[from], rows[to])) to++;
-        int last_page = softmax.position[to - 1] / PAGE_TOKENS;
-        for (int page = softmax.first_position[from] / PAGE_TOKENS; page <= last_page; page++) {
-            const void *values = as_seen(op, step, rows[from], page, kv_head, false, spare[0]);
-            const void *keys = as_seen(op, step, rows[from], page, kv_head, true, spare[1]);
-            for (int query = from; query < to; query += DENSE_ROWS)
-                attend_page(&softmax, query, least(DENSE_ROWS, to - query), keys, values, page, dim);
-        }
-    }
-
-    float *out = resolve(step, op->out);
-    for (int query = 0; query < count; query++) {
-        float share = 1 / sum_of_lanes(softmax.total_odds[query]);
-        for (int at = 0; at < dim; at++) out[offsets[query] + at] = softmax.mixed[query][at] * share;
-        if (op->value_bits != F16_BITS) rotate_blocks(out + offsets[query], dim);
-    }
+    if (parts == 1)
+        attend_whole(&queries, busy_strands(step));
+    else
+        attend_split(&queries, item % parts, queries.kv_head * all_queries + first);
 }

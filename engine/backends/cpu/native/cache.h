@@ -73,19 +73,27 @@ INLINE Halves decode_lanes(Sheet sheet, unsigned run, unsigned at) {
     return narrow(level_of(codes, sheet.bits) * widen(sheet.of_keys ? load_halves(scale) : (Halves){0} + *scale));
 }
 
-INLINE void decode_runs(Sheet sheet, int bits, bool of_keys, uint16_t *restrict target) {
+INLINE void decode_runs(Sheet sheet, int bits, bool of_keys, intptr_t ahead_bytes, uint16_t *restrict target) {
     sheet.bits = bits, sheet.of_keys = of_keys;  // Now they are known when compiling.
-    for (int run = 0; run < PAGE_TOKENS * sheet.dim / RUN_CODES; run++)
+    for (int run = 0; run < PAGE_TOKENS * sheet.dim / RUN_CODES; run++) {
+        int run_bytes = RUN_CODES * bits / 8 + 2 * RUN_CODES / BLOCK_VALUES;  // With its share of the scales.
+        UNROLL for (int at = 0; at < run_bytes; at += 64) fetch_soon(sheet.bytes, ahead_bytes + run * run_bytes + at);
         UNROLL for (int at = 0; at < RUN_CODES; at += LANES) {
             Halves values = decode_lanes(sheet, run, at);
             memcpy(target + run * RUN_CODES + at, &values, sizeof values);
         }
+    }
 }
 
-// The sheet as f16: where it lies, or decoded into `spare`.
-static const uint16_t *sheet_as_f16(Sheet sheet, uint16_t *spare) {
-#define DECODE(bits) \
-    case bits: sheet.of_keys ? decode_runs(sheet, bits, true, spare) : decode_runs(sheet, bits, false, spare); break;
+// The sheet as f16: where it lies, or decoded into `spare` while the one that lies `ahead_bytes` on is fetched.
+static const uint16_t *sheet_as_f16(Sheet sheet, intptr_t ahead_bytes, uint16_t *spare) {
+#define DECODE(bits)                                             \
+    case bits:                                                   \
+        if (sheet.of_keys)                                       \
+            decode_runs(sheet, bits, true, ahead_bytes, spare);  \
+        else                                                     \
+            decode_runs(sheet, bits, false, ahead_bytes, spare); \
+        break;
     switch (sheet.bits) { DECODE(8) DECODE(4) DECODE(3) }
     return sheet.bits == F16_BITS ? (const uint16_t *)sheet.bytes : spare;
 }
@@ -171,8 +179,12 @@ INLINE void store_head(Sheet sheet, int token, const float *source) {
     }
     for (int at = 0; at < sheet.dim; at += LANES) {
         Halves halves = narrow(within(load_some(source + at, sheet.dim - at, 0), 65504));
-        for (int lane = 0; lane < least(LANES, sheet.dim - at); lane++)
-            ((uint16_t *)sheet.bytes)[index_of(sheet, token, at + lane)] = halves[lane];
+        uint16_t *target = (uint16_t *)sheet.bytes + index_of(sheet, token, at);
+        if (!sheet.of_keys && at + LANES <= sheet.dim)
+            memcpy(target, &halves, sizeof halves);
+        else
+            for (int lane = 0; lane < least(LANES, sheet.dim - at); lane++)
+                target[index_of(sheet, 0, lane)] = halves[lane];
     }
 }
 

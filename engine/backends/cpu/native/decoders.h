@@ -60,7 +60,7 @@ INLINE Group decode_nibbles(Block block, bool has_offset, bool has_fifth_bits) {
     return group;
 }
 
-#define ONLY_GROUP int only_group __attribute__((unused))
+#define ONLY_GROUP int only_group UNUSED
 INLINE Group decode_q4_0(Block block, ONLY_GROUP) { return decode_nibbles(block, false, false); }
 INLINE Group decode_q4_1(Block block, ONLY_GROUP) { return decode_nibbles(block, true, false); }
 INLINE Group decode_q5_0(Block block, ONLY_GROUP) { return decode_nibbles(block, false, true); }

@@ -4,7 +4,7 @@
 
 #include "decoders.h"
 
-enum { DENSE_ROWS = 4 };
+enum { DENSE_ROWS = 6, DENSE_SUMS = REGISTERS * 3 / 4, DENSE_VECTORS = 8 };
 
 typedef struct {
     float *sums;
@@ -14,32 +14,39 @@ typedef struct {
     const uint8_t *b;
     int b_stride_bytes;
     int depth;
+    intptr_t ahead_bytes;  // From b to the matrix that will be read next, which is fetched meanwhile, in order.
 } Dense;
 
-INLINE void dense_tile(Dense dense, FloatDecoder decode, int rows, int columns, int column_step) {
-    int vectors = least(least(column_step / LANES, 4), REGISTERS / 2 / rows / 2 * 2);
+INLINE Floats add_term(Dense dense, FloatDecoder decode, const uint8_t *b, int k, int row, int v, Floats sum) {
+    return fused(splat(dense.a[(size_t)row * dense.a_stride + k]), decode((Block){b, v * LANES}), sum);
+}
+
+INLINE void dense_tile(Dense dense, FloatDecoder decode, int value_bytes, int rows, int columns, int column_step) {
+#define EACH_ROW UNROLL for (int row = 0; row < rows; row++)
+#define EACH_VECTOR UNROLL for (int v = 0; v < vectors; v++)
+    int vectors = least(least(column_step / LANES, DENSE_VECTORS), 1 << (31 - __builtin_clz(DENSE_SUMS / rows)));
+    int stripe_bytes = vectors * LANES * value_bytes;
     for (int first = 0; first < columns; first += vectors * LANES) {
-        Floats sums[DENSE_ROWS][4];
-        UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < vectors; v++)
-            sums[row][v] = load(dense.sums + row * dense.sums_stride + first + v * LANES);
-        for (int k = 0; k < dense.depth; k++) {
-            Floats b[4];
-            UNROLL for (int v = 0; v < vectors; v++)
-                b[v] = decode((Block){dense.b + (size_t)k * dense.b_stride_bytes, first + v * LANES});
-            UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < vectors; v++)
-                sums[row][v] = fused(splat(dense.a[(size_t)row * dense.a_stride + k]), b[v], sums[row][v]);
+        Floats sums[DENSE_ROWS][DENSE_VECTORS];
+        EACH_VECTOR EACH_ROW sums[row][v] = load(dense.sums + row * dense.sums_stride + first + v * LANES);
+        const uint8_t *b = dense.b + first * value_bytes;
+        for (int k = 0; k < dense.depth; k++, b += dense.b_stride_bytes, dense.ahead_bytes += stripe_bytes) {
+            UNROLL for (int at = 0; at < stripe_bytes; at += 64) fetch_soon(dense.b, dense.ahead_bytes + at);
+            if (rows < vectors)  // Whichever are fewer stay in registers.
+                EACH_VECTOR EACH_ROW sums[row][v] = add_term(dense, decode, b, k, row, v, sums[row][v]);
+            else
+                EACH_ROW EACH_VECTOR sums[row][v] = add_term(dense, decode, b, k, row, v, sums[row][v]);
         }
-        UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < vectors; v++)
-            store(dense.sums + row * dense.sums_stride + first + v * LANES, sums[row][v]);
+        EACH_VECTOR EACH_ROW store(dense.sums + row * dense.sums_stride + first + v * LANES, sums[row][v]);
     }
+#undef EACH_VECTOR
+#undef EACH_ROW
 }
 
 // `rows` is at most DENSE_ROWS. Columns are read and written up to the next multiple of `column_step`, 32 or 64.
-INLINE void add_dense(Dense dense, FloatDecoder decode, int rows, int columns, int column_step) {
-    switch (rows) {
-    case 1: dense_tile(dense, decode, 1, columns, column_step); break;
-    case 2: dense_tile(dense, decode, 2, columns, column_step); break;
-    case 3: dense_tile(dense, decode, 3, columns, column_step); break;
-    default: dense_tile(dense, decode, 4, columns, column_step);
-    }
+INLINE void add_dense(Dense dense, FloatDecoder decode, int value_bytes, int rows, int columns, int column_step) {
+#define ROWS(count) \
+    case count: dense_tile(dense, decode, value_bytes, count, columns, column_step); break;
+    switch (rows) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) }
+#undef ROWS
 }

@@ -1,14 +1,14 @@
 // A mixture of experts: choosing them, sorting the rows by expert, their products, and the sum of their answers.
 //   Shapes:  between dispatch and mix, there is a row for each choice, sorted by expert. One expert's rows are cut into
 //            tiles, and each tile lies as the x of a small product would. An expert's matrix is whole panels.
-//   Work:    a product's item is some panels by a tile, done by the code of product.h. So prefill reads an expert once
+//   Work:    a product's item is some panels by a tile, done by tiles.h. So prefill reads an expert once
 //            for each 128 rows that chose it, and a row's sums do not depend on the others. Mix adds in order of rank.
 //   Limit:   memory bandwidth when decoding, the multiplier in prefill.
 //   Checked: against ops.Route, ops.Dispatch, ops.ExpertProduct and ops.Mix in the oracle.
 #pragma once
 
-#include "product.h"
 #include "rowwise.h"
+#include "tiles.h"
 
 // An insertion sort, which gives distinct experts even when the scores are not numbers.
 static void route(const Op *op, const Step *step, int item) {
@@ -43,13 +43,17 @@ static void list_tiles(const Op *op, const Step *step, const int *starts) {
     while (tile < most_tiles(op, step)) plan[tile++].tile = (ExpertTile){0};
 }
 
+INLINE int dispatch_rows(const Step *step) { return greatest(1, ceil_div(step->row_count, step->threads)); }
+static int dispatch_items(const Op *op, const Step *step) { return ceil_div(live_rows(op, step), dispatch_rows(step)); }
+
 // Every item counts all the choices for itself, which costs less than waiting for one to do it.
 static void dispatch(const Op *op, const Step *step, int item) {
     const Choice *choices = resolve(step, op->other);
     int used = op->experts_used, starts[MAX_EXPERTS + 1] = {0}, taken[MAX_EXPERTS] = {0};
+    int first_row = item * dispatch_rows(step), end_row = least(first_row + dispatch_rows(step), step->row_count);
     for (int index = 0; index < choice_count(op, step); index++) {
         starts[choices[index].expert + 1]++;
-        taken[choices[index].expert] += index < item * run_rows(op, step) * used;
+        taken[choices[index].expert] += index < first_row * used;
     }
     for (int expert = 0; expert < op->experts; expert++) starts[expert + 1] += starts[expert];
     if (item == 0) list_tiles(op, step, starts);
@@ -57,7 +61,7 @@ static void dispatch(const Op *op, const Step *step, int item) {
     Plan *plan = resolve(step, op->third);
     ActivationBlock *blocks = resolve(step, op->blocks);
     int width = op->x_width, row_blocks = width / BLOCK_VALUES;
-    EACH_ROW_OF_RUN(row)
+    for (int row = first_row; row < end_row; row++)
         for (int index = row * used; index < (row + 1) * used; index++) {
             int expert = choices[index].expert, in_tile = taken[expert] % TILE_ROWS;
             int place = plan[index].place = starts[expert] + taken[expert]++;
@@ -72,41 +76,53 @@ static void dispatch(const Op *op, const Step *step, int item) {
         }
 }
 
-// Fewer for each tile, the more tiles there are.
-INLINE int runs_per_tile(const Op *op, const Step *step) {
-    return least(op->out_width / PANEL_ROWS, ceil_div(2 * ITEMS_PER_THREAD * step->threads, most_tiles(op, step)));
+// Panels go together as in `product`. While their sums fit, the step's rows are spread thinly over the experts.
+INLINE int items_per_expert_tile(const Op *op, const Step *step) {
+    int together = tiles_by_type[op->type].most_panels;
+    return ceil_div(op->out_width / PANEL_ROWS, step->row_count * together <= TILE_ROWS ? together : 1);
 }
 
 static int expert_product_items(const Op *op, const Step *step) {
-    return step->row_count ? most_tiles(op, step) * runs_per_tile(op, step) : 0;
+    return most_tiles(op, step) * items_per_expert_tile(op, step);
+}
+
+INLINE void write_expert_panel(const Op *op, const Step *step, ExpertTile rows, int panel, PanelSums *sums) {
+    ActivationBlock *blocks = resolve(step, op->blocks);
+    int panels = op->out_width / PANEL_ROWS, first = panel * PANEL_ROWS;
+    for (int row = 0; row < rows.count; row++) {
+        if (op->other.lease >= 0) {
+            const float *gate = row_of(step, op->other, op->out_width, rows.first + row) + first;
+            for (int at = 0; at < PANEL_ROWS; at += LANES)
+                store(sums[row] + at, silu(load(gate + at)) * load(sums[row] + at));
+        }
+        if (blocks)  // A panel's outputs are just one block.
+            quantise_block(sums[row], blocks + (size_t)rows.first * panels + panel * rows.count + row);
+        else
+            memcpy(row_of(step, op->out, op->out_width, rows.first + row) + first, sums[row], sizeof *sums);
+    }
 }
 
 static void expert_product(const Op *op, const Step *step, int item) {
-    int panels = op->out_width / PANEL_ROWS, runs = runs_per_tile(op, step), run = item % runs;
-    ExpertTile rows = ((const Plan *)resolve(step, op->third))[item / runs].tile;
+    int items = items_per_expert_tile(op, step), panel = item % items;
+    ExpertTile rows = ((const Plan *)resolve(step, op->third))[item / items].tile;
     if (!rows.count) return;
     size_t x_row_bytes = op->terms ? op->x_width / BLOCK_VALUES * sizeof(ActivationBlock) : op->x_width * sizeof(float);
-    const uint8_t *x = (const uint8_t *)resolve(step, op->x) + rows.first * x_row_bytes;
-    _Alignas(64) float sums[TILE_ROWS][PANEL_ROWS];
-    Tile tile = {resolve(step, op->weight), x, rows.count, op->x_width, rows.count, sums};
-    ActivationBlock *blocks = resolve(step, op->blocks);
-
-    for (int panel = panels * run / runs; panel < panels * (run + 1) / runs; panel++) {
-        memset(sums, 0, rows.count * sizeof *sums);
-        tile_for_type[op->type](tile, rows.expert * (op->expert_rows / PANEL_ROWS) + panel, 0);
-        for (int row = 0; row < rows.count; row++) {
-            if (op->other.lease >= 0) {
-                const float *gate = row_of(step, op->other, op->out_width, rows.first + row) + panel * PANEL_ROWS;
-                for (int at = 0; at < PANEL_ROWS; at += LANES)
-                    store(sums[row] + at, silu(load(gate + at)) * load(sums[row] + at));
-            }
-            if (blocks)  // A panel's outputs are just one block.
-                quantise_block(sums[row], blocks + (size_t)rows.first * panels + panel * rows.count + row);
-            else
-                memcpy(row_of(step, op->out, op->out_width, rows.first + row) + panel * PANEL_ROWS, sums[row],
-                       sizeof *sums);
-        }
-    }
+    _Alignas(64) PanelSums sums[TILE_ROWS];
+    Tile tile = {
+        .weights = resolve(step, op->weight),
+        .x = (const uint8_t *)resolve(step, op->x) + rows.first * x_row_bytes,
+        .x_rows = rows.count,
+        .columns = op->x_width,
+        .rows = rows.count,
+        .first_panel = rows.expert * (op->expert_rows / PANEL_ROWS) + panel,
+        .panels = ceil_div(op->out_width / PANEL_ROWS - panel, items),
+        .panel_step = items,
+        .sums = sums,
+    };
+    memset(sums, 0, tile.panels * tile.rows * sizeof *sums);
+    tiles_by_type[op->type].add_up(tile);
+    for (int index = 0; index < tile.panels; index++)
+        write_expert_panel(op, step, rows, panel + index * items, sums + index * rows.count);
 }
 
 static void mix(const Op *op, const Step *step, int item) {

@@ -16,9 +16,15 @@
 #include "vector.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats widen(Halves f16) { return _mm256_cvtph_ps((__m128i)f16); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Words load_bytes(const uint8_t *source) { return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(source)); }
+INLINE void store_bytes(int8_t *target, Ints x) {
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64((__m128i *)target, _mm_packs_epi16(shorts, shorts));
+}
 INLINE Words gather(const uint32_t *table, Words indices) {
     return (Words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
 }
@@ -26,24 +32,29 @@ INLINE Words look_up(Levels levels, Words codes) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)levels), (__m256i)codes);
 }
 
-// The byte multiply gives sums of two products in 16 bits. They stay there for as long as they cannot overflow.
-INLINE Ints dot(Ints sum, const Words *weights, const int8_t *activations, int count, int bits) {
-    int words_that_fit = bits == 8 ? 1 : least(count, 1 << (7 - bits));
-    UNROLL for (int first = 0; first < count; first += words_that_fit) {
-        __m256i pairs = _mm256_setzero_si256();
-        UNROLL for (int word = first; word < first + words_that_fit; word++) {
-            __m256i q = (__m256i)weights[word], values = _mm256_set1_epi32(load_int(activations + 4 * word));
-            if (bits == 8) {  // Even one pair could overflow. So centre the weights, and move their signs across.
-                q = (__m256i)(weights[word] ^ 0x80808080);
-                values = _mm256_sign_epi8(values, q);
-                q = _mm256_abs_epi8(q);
-            }
-            pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(q, values));
-            __asm__("" : "+x"(pairs));  // Or the compiler adds them as a tree, and spills the weights to do so.
+// The byte multiply gives sums of two products in 16 bits. They stay there for as long as they cannot overflow, which
+// for weights of up to 4 bits is to the end.
+INLINE __m256i add_pairs(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+INLINE int dot_words(int bits) { return bits == 5 ? 4 : bits == 6 ? 2 : 1; }
+INLINE Ints dot_begin(Ints start, int bits) { return bits <= 4 ? (Ints){0} : start; }
+INLINE Ints dot_end(Ints running, Ints start, int bits) {
+    return bits <= 4 ? start + (Ints)add_pairs((__m256i)running) : running;
+}
+
+INLINE Ints dot(Ints running, const Words *weights, const int8_t *activations, int bits) {
+    typedef uint16_t Pairs __attribute__((vector_size(32)));
+    Pairs pairs = bits <= 4 ? (Pairs)running : (Pairs){0};
+    UNROLL for (int word = 0; word < dot_words(bits); word++) {
+        __m256i q = (__m256i)weights[word], values = _mm256_set1_epi32(load_int(activations + 4 * word));
+        if (bits == 8) {  // Even one pair could overflow. So move the weights' signs across.
+            values = _mm256_sign_epi8(values, q);
+            q = _mm256_abs_epi8(q);
         }
-        sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+        pairs += (Pairs)_mm256_maddubs_epi16(q, values);
     }
-    return sum;
+    running = bits <= 4 ? (Ints)pairs : running + (Ints)add_pairs((__m256i)pairs);
+    __asm__ volatile("" : "+x"(running));  // Or the compiler adds them as a tree, and spills to do so.
+    return running;
 }
 #define DOT_CENTRES_BYTES true
 

@@ -17,10 +17,15 @@
 #include "vector.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE Floats widen(Halves f16) { return _mm512_cvtph_ps((__m256i)f16); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Words load_bytes(const uint8_t *source) {
     return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)source));
+}
+INLINE void store_bytes(int8_t *target, Ints x) {
+    _mm_storeu_si128((__m128i *)target, _mm512_cvtepi32_epi8((__m512i)x));
 }
 INLINE Words gather(const uint32_t *table, Words indices) {
     return (Words)_mm512_i32gather_epi32((__m512i)indices, table, 4);
@@ -29,12 +34,11 @@ INLINE Words look_up(Levels levels, Words codes) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)levels), (__m512i)codes);
 }
 
-INLINE Ints dot(Ints start, const Words *weights, const int8_t *activations, int count, int bits) {
-    (void)bits;
-    __m512i sum = (__m512i)start;
-    UNROLL for (int word = 0; word < count; word++)
-        sum = _mm512_dpbusd_epi32(sum, (__m512i)weights[word], _mm512_set1_epi32(load_int(activations + 4 * word)));
-    return (Ints)sum;
+INLINE int dot_words(int bits UNUSED) { return 1; }
+INLINE Ints dot_begin(Ints start, int bits UNUSED) { return start; }
+INLINE Ints dot_end(Ints running, Ints start UNUSED, int bits UNUSED) { return running; }
+INLINE Ints dot(Ints running, const Words *weights, const int8_t *activations, int bits UNUSED) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)running, (__m512i)*weights, _mm512_set1_epi32(load_int(activations)));
 }
 #define DOT_CENTRES_BYTES false
 

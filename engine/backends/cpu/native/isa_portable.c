@@ -6,6 +6,8 @@
 
 // Not fused: where the processor lacks the instruction, the library's stand-in is a hundred times slower.
 INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
 
 // An f16's bits, moved up into an f32, read as the right value times 2^-112. That covers subnormals too.
 INLINE Floats widen(Halves f16) {
@@ -23,6 +25,9 @@ INLINE Halves narrow(Floats x) {
 }
 
 INLINE Words load_bytes(const uint8_t *source) { return (Words){source[0], source[1], source[2], source[3]}; }
+INLINE void store_bytes(int8_t *target, Ints x) {
+    UNROLL for (int lane = 0; lane < LANES; lane++) target[lane] = x[lane];
+}
 
 INLINE Words gather(const uint32_t *table, Words at) {
     return (Words){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
@@ -33,18 +38,22 @@ INLINE Words gather(const uint32_t *table, Words at) {
 #include <arm_neon.h>
 INLINE Words look_up(Levels levels, Words codes) { return (Words)vqtbl1q_u8((uint8x16_t)levels, (uint8x16_t)codes); }
 #else
-static __attribute__((noinline)) Levels each_level(Levels levels, Levels codes) {
+static OUT_OF_LINE Levels each_level(Levels levels, Levels codes) {
     for (int at = 0; at < 16; at++) codes[at] = levels[codes[at]];
     return codes;
 }
 INLINE Words look_up(Levels levels, Words codes) { return (Words)each_level(levels, (Levels)codes); }
 #endif
 
+INLINE int dot_words(int bits UNUSED) { return 4; }
+INLINE Ints dot_begin(Ints start, int bits UNUSED) { return start; }
+INLINE Ints dot_end(Ints running, Ints start UNUSED, int bits UNUSED) { return running; }
+
 // Multiplies in 16 bits, which every vector unit can: first the even bytes of each word, then the odd.
-INLINE Ints dot(Ints sum, const Words *weights, const int8_t *activations, int count, int bits) {
+INLINE Ints dot(Ints sum, const Words *weights, const int8_t *activations, int bits) {
     typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
     typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
-    int products_that_fit = least(2 * count, 1 << (8 - bits));
+    int count = dot_words(bits), products_that_fit = least(2 * count, 1 << (8 - bits));
     UNROLL for (int first = 0; first < 2 * count; first += products_that_fit) {
         Shorts pairs = {0};
         UNROLL for (int product = first; product < first + products_that_fit; product++) {

@@ -1,11 +1,11 @@
 // Runs a program on a persistent pool of threads.
 //
-// The items of all operations are numbered in order, and threads claim them from one counter. An operation that waits
-// starts when all earlier items are done, whoever did them. So no thread waits for another to arrive: one that the
-// system has set aside delays the rest only if it was in the middle of an item.
+// A stage is the operations from one wait to the next. Its items are cut into a share for each thread, so that each
+// reads its weights in one straight line. A thread that ends its own share helps with the others. A stage starts when
+// all earlier items are done, whoever did them. So no thread waits for another to arrive: one that the system has set
+// aside delays the rest only if it was in the middle of a stage.
 #include <pthread.h>
 #include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -17,64 +17,42 @@
 #endif
 
 enum {
-    SPINS_BEFORE_YIELDING = 64,
+    SPIN_NS = 100 * 1000,    // Longer than most waits, unless the thread that is awaited has lost its core.
     LINGER_NS = 500 * 1000,  // Longer than the gap between two steps, so that a stream pays for no wake-ups.
     STACK_BYTES = 1 << 20,
 };
 
+typedef struct Pool Pool;
+
 typedef struct {
-    _Alignas(128) atomic_int claimed;
+    _Alignas(128) atomic_int next_item;  // Of its share. Items are numbered through the whole program.
+    Pool *pool;
+    pthread_t handle;
+} Thread;
+
+struct Pool {
     _Alignas(128) atomic_int done;
+    atomic_int sleepers;
 
     _Alignas(128) atomic_uint round;  // Counts programs, so that a worker can tell a new one.
     atomic_bool open;                 // While set, workers may join the program below.
     atomic_int joined;
     atomic_bool closing, abandoned;
-    const Op *ops;
-    int op_count;
-    const Step *step;
+    const Op *ops, *ops_end;
+    Step step;
 
     const Kernel *kernels;
     pthread_mutex_t mutex;
-    pthread_cond_t wake;
-    int worker_count;
-    pthread_t workers[];
-} Pool;
+    pthread_cond_t round_began, stage_ended;
+    Commons commons;
+    int thread_count;
+    Thread threads[];  // The first is whichever calls pool_run.
+};
 
-static void relax(unsigned *spins) {
-    if (++*spins > SPINS_BEFORE_YIELDING) {
-        sched_yield();
-        return;
-    }
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
-static void await_done(Pool *pool, int items) {
-    for (unsigned spins = 0; atomic_load_explicit(&pool->done, memory_order_acquire) < items;) relax(&spins);
-}
-
-// Returns the program's number of items.
-static int work(Pool *pool) {
-    int first = 0;
-    for (const Op *op = pool->ops; op < pool->ops + pool->op_count; op++) {
-        const Kernel *kernel = &pool->kernels[op->kind];
-        int end = first + kernel->items(op, pool->step);
-        if (op->waits) await_done(pool, first);
-        for (int item = atomic_load_explicit(&pool->claimed, memory_order_relaxed); item < end;)
-            if (atomic_compare_exchange_weak(&pool->claimed, &item, item + 1)) {
-                if (!atomic_load_explicit(&pool->abandoned, memory_order_relaxed))
-                    kernel->run(op, pool->step, item - first);
-                atomic_fetch_add_explicit(&pool->done, 1, memory_order_release);
-                item = atomic_load_explicit(&pool->claimed, memory_order_relaxed);
-            }
-        first = end;
-    }
-    return first;
-}
+typedef struct {
+    const Op *ops, *ops_end;
+    int first_item, end_item;
+} Stage;
 
 static int64_t now_ns(void) {
     struct timespec time;
@@ -82,12 +60,90 @@ static int64_t now_ns(void) {
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+// A long wait ends in sleep. Yielding instead would hand a busy machine's other work a whole time slice at each stage.
+static void await_done(Pool *pool, int items) {
+    if (pool->done >= items) return;
+    for (int64_t deadline_ns = now_ns() + SPIN_NS; now_ns() < deadline_ns; relax())
+        if (pool->done >= items) return;
+    pthread_mutex_lock(&pool->mutex);
+    pool->sleepers++;
+    while (pool->done < items) pthread_cond_wait(&pool->stage_ended, &pool->mutex);
+    pool->sleepers--;
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+static void report_done(Pool *pool, Stage stage, int items) {
+    if (!items || (pool->done += items) < stage.end_item || !pool->sleepers) return;
+    pthread_mutex_lock(&pool->mutex);  // A sleeper that has been counted is in its wait once this is ours.
+    pthread_mutex_unlock(&pool->mutex);
+    pthread_cond_broadcast(&pool->stage_ended);
+}
+
+static int items_of(const Pool *pool, const Op *op) {
+    return op->order == FOLLOWS ? 0 : pool->kernels[op->kind].items(op, &pool->step);
+}
+
+static Stage stage_after(const Pool *pool, Stage last) {
+    Stage stage = {last.ops_end, last.ops_end, last.end_item, last.end_item};
+    do stage.end_item += items_of(pool, stage.ops_end++);
+    while (stage.ops_end < pool->ops_end && stage.ops_end->order != WAITS);
+    return stage;
+}
+
+static int share_start(const Pool *pool, Stage stage, int share) {
+    int64_t items = stage.end_item - stage.first_item;
+    return stage.first_item + (items * share + pool->thread_count - 1) / pool->thread_count;
+}
+
+static void run_item(const Pool *pool, Stage stage, int item) {
+    const Op *op = stage.ops;
+    item -= stage.first_item;
+    for (int items; item >= (items = items_of(pool, op)); op++) item -= items;
+    do pool->kernels[op->kind].run(op, &pool->step, item);
+    while (++op < stage.ops_end && op->order == FOLLOWS);
+}
+
+// Returns how many items this thread did.
+static int drain_share(Pool *pool, Stage stage, int share) {
+    int start = share_start(pool, stage, share), end = share_start(pool, stage, share + 1), done = 0;
+    if (start == end) return 0;
+    atomic_int *next_item = &pool->threads[share].next_item;
+    for (int seen = *next_item, item; (item = greatest(seen, start)) < end;)
+        if (atomic_compare_exchange_weak(next_item, &seen, item + 1)) {
+            if (!pool->abandoned) run_item(pool, stage, item);
+            done++, seen = *next_item;
+        }
+    return done;
+}
+
+// Returns the program's number of items.
+static int work(Pool *pool, int thread) {
+    Stage stage = {.ops_end = pool->ops};
+    while (stage.ops_end < pool->ops_end) {
+        stage = stage_after(pool, stage);
+        await_done(pool, stage.first_item);
+        int done = 0;
+        for (int turn = 0; turn < pool->thread_count; turn++)
+            done += drain_share(pool, stage, (thread + turn) % pool->thread_count);
+        report_done(pool, stage, done);
+    }
+    return stage.end_item;
+}
+
+// Between steps the core is wanted for streaming, so this wait does yield.
 static unsigned await_round(Pool *pool, unsigned seen) {
-    int64_t deadline_ns = now_ns() + LINGER_NS;
-    for (unsigned spins = 0; pool->round == seen && now_ns() < deadline_ns;) relax(&spins);
+    for (int64_t deadline_ns = now_ns() + LINGER_NS; pool->round == seen && now_ns() < deadline_ns;) sched_yield();
     if (pool->round == seen) {
         pthread_mutex_lock(&pool->mutex);
-        while (pool->round == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
+        while (pool->round == seen) pthread_cond_wait(&pool->round_began, &pool->mutex);
         pthread_mutex_unlock(&pool->mutex);
     }
     return pool->round;
@@ -96,15 +152,16 @@ static unsigned await_round(Pool *pool, unsigned seen) {
 static void start_round(Pool *pool) {
     pthread_mutex_lock(&pool->mutex);
     pool->round++;
-    pthread_cond_broadcast(&pool->wake);
+    pthread_cond_broadcast(&pool->round_began);
     pthread_mutex_unlock(&pool->mutex);
 }
 
 static void *worker(void *argument) {
-    Pool *pool = argument;
+    Thread *self = argument;
+    Pool *pool = self->pool;
     for (unsigned seen = 0; seen = await_round(pool, seen), !pool->closing;) {
         pool->joined++;  // Before looking at `open`, so that pool_run cannot miss a worker that has seen it set.
-        if (pool->open) work(pool);
+        if (pool->open) work(pool, self - pool->threads);
         pool->joined--;
     }
     return NULL;
@@ -127,8 +184,9 @@ EXPORT const Kernel *kernels_for(const char *name) {
 EXPORT void pool_close(Pool *pool) {
     pool->closing = true;
     start_round(pool);
-    for (int index = 0; index < pool->worker_count; index++) pthread_join(pool->workers[index], NULL);
-    pthread_cond_destroy(&pool->wake);
+    for (int index = 1; index < pool->thread_count; index++) pthread_join(pool->threads[index].handle, NULL);
+    pthread_cond_destroy(&pool->round_began);
+    pthread_cond_destroy(&pool->stage_ended);
     pthread_mutex_destroy(&pool->mutex);
     free(pool);
 }
@@ -136,19 +194,24 @@ EXPORT void pool_close(Pool *pool) {
 // The thread that calls pool_run counts as one of `threads`. Returns NULL if the system refuses the others.
 EXPORT Pool *pool_open(const Kernel *kernels, int threads) {
     Pool *pool;
-    if (posix_memalign((void **)&pool, _Alignof(Pool), sizeof(Pool) + threads * sizeof(pthread_t))) return NULL;
-    *pool = (Pool){.kernels = kernels};
+    size_t bytes = sizeof(Pool) + threads * sizeof(Thread);
+    if (posix_memalign((void **)&pool, _Alignof(Pool), bytes)) return NULL;
+    memset(pool, 0, bytes);
+    pool->kernels = kernels;
     pthread_mutex_init(&pool->mutex, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    pthread_cond_init(&pool->round_began, NULL);
+    pthread_cond_init(&pool->stage_ended, NULL);
 
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    while (pool->worker_count < threads - 1 &&
-           pthread_create(&pool->workers[pool->worker_count], &attributes, worker, pool) == 0)
-        pool->worker_count++;
+    for (pool->thread_count = 1; pool->thread_count < threads; pool->thread_count++) {
+        Thread *thread = &pool->threads[pool->thread_count];
+        thread->pool = pool;
+        if (pthread_create(&thread->handle, &attributes, worker, thread)) break;
+    }
     pthread_attr_destroy(&attributes);
-    if (pool->worker_count == threads - 1) return pool;
+    if (pool->thread_count == threads) return pool;
     pool_close(pool);
     return NULL;
 }
@@ -158,15 +221,14 @@ EXPORT void pool_abandon(Pool *pool) { pool->abandoned = true; }
 
 // Returns whether the whole program ran.
 EXPORT bool pool_run(Pool *pool, const Op *ops, int op_count, const Step *step) {
-    pool->ops = ops;
-    pool->op_count = op_count;
-    pool->step = step;
-    pool->claimed = 0;
+    pool->ops = ops, pool->ops_end = ops + op_count;
+    pool->step = *step, pool->step.commons = &pool->commons;
+    for (int index = 0; index < pool->thread_count; index++) pool->threads[index].next_item = 0;
     pool->done = 0;
     pool->open = true;
     start_round(pool);
-    await_done(pool, work(pool));
+    await_done(pool, work(pool, 0));
     pool->open = false;
-    for (unsigned spins = 0; pool->joined;) relax(&spins);
+    while (pool->joined) sched_yield();
     return !pool->abandoned;
 }

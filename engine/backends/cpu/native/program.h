@@ -1,13 +1,17 @@
 // A program as the kernels see it. records.py and abi.py mirror these records, and engine/programs/ explains them.
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
+#define OUT_OF_LINE __attribute__((noinline))
+#define UNUSED __attribute__((unused))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 enum { PANEL_ROWS = 32, PAGE_TOKENS = 64, MAX_HEAD_DIM = 256, BLOCK_VALUES = 32, MAX_TAPS = 4, MAX_EXPERTS = 1024 };
 
@@ -17,6 +21,9 @@ typedef enum {
     KINDS
 } Kind;
 
+// An operation may overlap those since the last wait, or wait for them all, or run inside the items of the one before.
+typedef enum { OVERLAPS, WAITS, FOLLOWS } Order;
+
 typedef struct {
     int64_t lease;  // An index into the step's addresses, or -1 for an operand that is absent.
     int64_t offset;
@@ -24,7 +31,7 @@ typedef struct {
 
 typedef struct {
     int32_t kind;
-    int32_t waits;       // Whether it must wait for all earlier operations, or may overlap those since the last wait.
+    int32_t order;       // An Order.
     int32_t on_outputs;  // Whether it has a row for each draw, not for each row of the step.
     int32_t accumulate;
     int32_t type;  // Of a matrix: its GGUF id.
@@ -68,6 +75,19 @@ typedef struct {
     float penalty, shift;
 } Adjustment;
 
+// What some queries have gathered from one strand of pages: see attention.h.
+enum { STRANDS = 8, SPLIT_QUERIES = 128 };
+typedef struct {
+    _Alignas(64) float mixed[MAX_HEAD_DIM];
+    float top_score, total_odds;
+} Gathered;
+
+// Where the items of one operation leave results for each other. The pool owns it, and the counts rest at zero.
+typedef struct {
+    Gathered gathered[SPLIT_QUERIES][STRANDS];
+    atomic_int strands_done[SPLIT_QUERIES];
+} Commons;
+
 typedef struct {
     uint8_t *const *leases;
     uint8_t *const *pages;
@@ -78,6 +98,7 @@ typedef struct {
     const Adjustment *adjustments;
     const uint32_t *masks;  // Each has a bit for every token, in whole words.
     int32_t row_count, run_count, draw_count, threads;
+    Commons *commons;  // Filled in by the pool.
 } Step;
 
 // Stored [block of columns][row][term], so that a product walks the rows of one block in a straight line.
@@ -123,6 +144,9 @@ INLINE void *resolve(const Step *step, Operand operand) {
 INLINE float *row_of(const Step *step, Operand operand, int width, int row) {
     return (float *)resolve(step, operand) + (size_t)row * width;
 }
+
+// Any address will do.
+INLINE void fetch_soon(const void *base, intptr_t offset) { __builtin_prefetch((void *)((intptr_t)base + offset)); }
 
 INLINE int live_rows(const Op *op, const Step *step) { return op->on_outputs ? step->draw_count : step->row_count; }
 INLINE int least(int a, int b) { return a < b ? a : b; }

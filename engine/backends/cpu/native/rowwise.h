@@ -7,7 +7,8 @@
 
 #include "vector.h"
 
-INLINE int run_rows(const Op *op, const Step *step) { return ceil_div(live_rows(op, step), 4 * step->threads); }
+// Four rows of blocks fill whole cache lines, and what one operation writes is still near for the one that follows.
+INLINE int run_rows(const Op *op, const Step *step) { return least(4, ceil_div(live_rows(op, step), step->threads)); }
 
 static int row_run_items(const Op *op, const Step *step) {
     return live_rows(op, step) ? ceil_div(live_rows(op, step), run_rows(op, step)) : 0;
@@ -44,7 +45,6 @@ static void norm(const Op *op, const Step *step, int item) {
 }
 
 INLINE void quantise_block(const float *x, ActivationBlock *block) {
-    typedef int8_t Bytes __attribute__((vector_size(LANES)));
     Floats largest = {0};
     UNROLL for (int at = 0; at < BLOCK_VALUES; at += LANES) largest = larger(magnitude(load(x + at)), largest);
     float scale = largest_lane(largest) / 127;
@@ -54,8 +54,7 @@ INLINE void quantise_block(const float *x, ActivationBlock *block) {
         Floats sum = {0};
         UNROLL for (int at = 16 * half; at < 16 * half + 16; at += LANES) {
             Floats rounded = nearest(load(x + at) * inverse);
-            Bytes bytes = TO(Bytes, TO(Ints, rounded));
-            memcpy(block->values + at, &bytes, sizeof bytes);
+            store_bytes(block->values + at, TO(Ints, rounded));
             sum += rounded;
         }
         block->half_sums[half] = TO(Ints, splat(sum_of_lanes(sum)))[0];

@@ -3,7 +3,7 @@
 //   Work:    an item is a draw. Odds are integers, 2^30 for the likeliest token, so their sums are exact in any order.
 //            Each filter is a floor on the odds, found by bisection: nothing is sorted, and ties stand or fall
 //            together. One random number then picks a token, counting in vocabulary order.
-//   Limit:   30 passes over the row for each of top_k and top_p.
+//   Limit:   a few passes over the row, after which the bisection goes on in a shortlist. A flat row takes over 30.
 //   Checked: against `sample` in the oracle.
 #pragma once
 
@@ -11,7 +11,7 @@
 
 #include "vector.h"
 
-enum { CERTAIN_ODDS = 1 << 30 };
+enum { CERTAIN_ODDS = 1 << 30, SHORTLIST_ODDS = 4096, STRETCH_TOKENS = 64 };
 
 typedef int32_t Odds __attribute__((may_alias));
 
@@ -25,10 +25,15 @@ INLINE double uniform(uint64_t seed, int position) {
 
 // The first of the largest, passing over values that are not numbers.
 static int likeliest(const float *logits, int size) {
-    Floats top = splat(-INFINITY);
-    for (int at = 0; at < size; at += LANES) top = larger(load_some(logits + at, size - at, -INFINITY), top);
-    float top_logit = largest_lane(top);
-    for (int token = 0; token < size; token++)
+    int best = 0;
+    float top_logit = -INFINITY;
+    for (int first = 0; first < size; first += STRETCH_TOKENS) {
+        Floats top = splat(top_logit);
+        UNROLL for (int at = first; at < first + STRETCH_TOKENS; at += LANES)
+            if (at < size) top = larger(load_some(logits + at, size - at, -INFINITY), top);
+        if (largest_lane(top) > top_logit) best = first, top_logit = largest_lane(top);
+    }
+    for (int token = best; token < size; token++)
         if (logits[token] == top_logit) return token;
     return 0;
 }
@@ -45,28 +50,44 @@ static int64_t mass_from(const Odds *odds, int size, int floor) {
     return mass;
 }
 
+static int list_from(const Odds *odds, int size, int floor, Odds *list) {
+    int count = 0;
+    for (int first = 0; first < size; first += STRETCH_TOKENS) {
+        int end = least(first + STRETCH_TOKENS, size);
+        if (count_from(odds + first, end - first, floor))
+            for (int token = first; token < end; token++)
+                if (odds[token] >= floor) list[count++] = odds[token];
+    }
+    return count;
+}
+
 // The highest floor, from `floor` up, that still keeps `wanted` by this measure.
 static int raise_floor(const Odds *odds, int size, int floor, int64_t measure(const Odds *, int, int), double wanted) {
+    Odds shortlist[SHORTLIST_ODDS];
     for (int ceiling = CERTAIN_ODDS; floor < ceiling;) {
-        int middle = floor + (ceiling - floor + 1) / 2;
-        if (measure(odds, size, middle) >= wanted)
-            floor = middle;
-        else
+        int middle = greatest(floor + 1, sqrt((double)floor * ceiling));  // Odds are spread by their logarithms.
+        if (measure(odds, size, middle) < wanted) {
             ceiling = middle - 1;
+            continue;
+        }
+        floor = middle;
+        if (size > SHORTLIST_ODDS && count_from(odds, size, floor) <= SHORTLIST_ODDS)
+            size = list_from(odds, size, floor, shortlist), odds = shortlist;
     }
     return floor;
 }
 
-static int draw_token(const Draw *draw, int position, float *logits, int size) {
+// `work` may be the logits themselves.
+static int draw_token(const Draw *draw, int position, const float *logits, float *work, int size) {
     int best = likeliest(logits, size);
     if (draw->temperature == 0) return best;
     float top_logit = logits[best];
     for (int at = 0; at < size; at += LANES) {
         Floats share = exponential((load_some(logits + at, size - at, 0) - top_logit) / draw->temperature);
-        store_some(logits + at, size - at, (Floats)TO(Ints, share * (float)CERTAIN_ODDS));
+        store_some(work + at, size - at, (Floats)TO(Ints, share * (float)CERTAIN_ODDS));
     }
 
-    const Odds *odds = (const Odds *)logits;
+    const Odds *odds = (const Odds *)work;
     int floor = 1;
     if (draw->top_k > 0) floor = raise_floor(odds, size, floor, count_from, draw->top_k);
     if (draw->top_p < 1)
@@ -74,7 +95,13 @@ static int draw_token(const Draw *draw, int position, float *logits, int size) {
     floor = greatest(floor, draw->min_p * (float)CERTAIN_ODDS);
 
     int64_t left = uniform(draw->seed, position) * mass_from(odds, size, floor);
-    for (int token = 0; token < size; token++)
+    int token = 0;
+    for (; size - token > STRETCH_TOKENS; token += STRETCH_TOKENS) {
+        int64_t mass = mass_from(odds + token, STRETCH_TOKENS, floor);
+        if (mass > left) break;
+        left -= mass;
+    }
+    for (; token < size; token++)
         if (odds[token] >= floor && (left -= odds[token]) < 0) return token;
     return best;  // Only if the logits are not numbers.
 }
@@ -90,8 +117,8 @@ static void apply_mask(const uint32_t *mask, float *logits, int size) {
 static void sample(const Op *op, const Step *step, int output) {
     const Draw *draw = &step->draws[output];
     int size = op->x_width;
-    float *logits = row_of(step, op->other, size, output);
-    memcpy(logits, row_of(step, op->x, size, output), size * sizeof(float));
+    float *logits = row_of(step, op->x, size, output), *work = row_of(step, op->other, size, output);
+    if (draw->adjustment_count || draw->mask >= 0) logits = memcpy(work, logits, size * sizeof(float));
     for (int index = 0; index < draw->adjustment_count; index++) {
         Adjustment adjustment = step->adjustments[draw->first_adjustment + index];
         float logit = logits[adjustment.token];
@@ -100,5 +127,5 @@ static void sample(const Op *op, const Step *step, int output) {
     }
     if (draw->mask >= 0) apply_mask(step->masks + (size_t)draw->mask * ceil_div(size, 32), logits, size);
     int32_t *picks = resolve(step, op->out);
-    picks[output] = draw_token(draw, step->rows[draw->row].position, logits, size);
+    picks[output] = draw_token(draw, step->rows[draw->row].position, logits, work, size);
 }

@@ -16,15 +16,22 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef uint8_t Levels __attribute__((vector_size(16)));
 
 INLINE Floats fused(Floats a, Floats b, Floats c);  // a * b + c
+INLINE Floats larger(Floats a, Floats b);           // b, if either is not a number.
+INLINE Floats smaller(Floats a, Floats b);          // Likewise.
 INLINE Floats widen(Halves f16);
 INLINE Halves narrow(Floats x);  // To the nearest f16. x is within its range.
 INLINE Words look_up(Levels levels, Words codes);  // Each byte, which is under 16, becomes that level.
 INLINE Words gather(const uint32_t *table, Words indices);
 INLINE Words load_bytes(const uint8_t *source);  // One to a lane.
+INLINE void store_bytes(int8_t *target, Ints x);  // One from each lane.
 
-// start + the exact product of `count` words of unsigned weights, each under 2^bits, with 4 * count activations.
-// Where DOT_CENTRES_BYTES is set, 128 is first taken from weights of 8 bits.
-INLINE Ints dot(Ints start, const Words *weights, const int8_t *activations, int count, int bits);
+// An exact dot product of up to 8 words of unsigned weights, each under 2^bits, with 4 activations for each word.
+// It comes in parts, so that a caller can interleave several. What passes between the parts is the set's own affair.
+// Where DOT_CENTRES_BYTES is set, weights of 8 bits are signed instead.
+INLINE int dot_words(int bits);  // How many each call of `dot` takes: 1, 2 or 4.
+INLINE Ints dot_begin(Ints start, int bits);
+INLINE Ints dot(Ints running, const Words *weights, const int8_t *activations, int bits);
+INLINE Ints dot_end(Ints running, Ints start, int bits);
 
 #define TO(type, vector) __builtin_convertvector(vector, type)
 #define DEFINE_LOAD(name, type)               \
@@ -41,24 +48,26 @@ DEFINE_LOAD(load_int, int32_t)
 INLINE void store(float *target, Floats x) { memcpy(target, &x, sizeof x); }
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 
-// For the ragged end of a row: `count` values are left, which may be more than a vector. Other lanes get `filler`.
-INLINE Floats load_some(const float *source, int count, float filler) {
-    if (count >= LANES) return load(source);
+static __attribute__((cold)) OUT_OF_LINE Floats load_fewer(const float *source, int count, float filler) {
     Floats x = splat(filler);
     memcpy(&x, source, count * sizeof(float));
     return x;
 }
 
+static __attribute__((cold)) OUT_OF_LINE void store_fewer(void *target, int count, Floats x) {
+    memcpy(target, &x, count * sizeof(float));
+}
+
+// For the ragged end of a row: `count` values are left, which may be more than a vector. Other lanes get `filler`.
+INLINE Floats load_some(const float *source, int count, float filler) {
+    return count >= LANES ? load(source) : load_fewer(source, count, filler);
+}
+
 INLINE void store_some(void *target, int count, Floats x) {
-    if (count >= LANES)
-        store(target, x);
-    else
-        memcpy(target, &x, count * sizeof(float));
+    count >= LANES ? store(target, x) : store_fewer(target, count, x);
 }
 
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
-INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
-INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
 INLINE Words lane_numbers(void) {
@@ -93,11 +102,11 @@ INLINE Floats nearest(Floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 // e^x within 3e-7 of its size: 2^n times a Taylor series in what is left. Exactly 1 at 0, and exactly 0 below -87.
 INLINE Floats exponential(Floats x) {
     Floats bounded = smaller(larger(x, splat(-87)), splat(88));
-    Floats n = nearest(bounded * 1.44269504f);
+    float shift = 0x1.8p23f + 127;  // It rounds as in `nearest`, and leaves the exponent field of 2^n in the low bits.
+    Floats shifted = fused(bounded, splat(1.44269504f), splat(shift)), n = shifted - shift;
     Floats rest = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), bounded));  // ln 2, in two parts
     static const float terms[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     Floats series = splat(1 / 720.f);
     UNROLL for (int term = 0; term < 6; term++) series = fused(series, rest, splat(terms[term]));
-    Floats power = (Floats)((Words)(TO(Ints, n) + 127) << 23);
-    return choose(x < -87.f, splat(0), series * power);
+    return (Floats)((Ints)(series * (Floats)((Words)shifted << 23)) & ~(x < -87.f));
 }

@@ -14,7 +14,7 @@ struct Operand {
 };
 
 struct Op {
-    int kind, waits;
+    int kind, order;
     int on_outputs;  // Whether it has a row for each draw, not for each row of the step.
     int accumulate, type;
     int terms;  // Of quantised activations: 1, or 2 with their residue.

@@ -1,0 +1,71 @@
+// Decoded weights meet quantised activations: the inner loop of every product on quantised weights.
+// An output is one lane. Each block adds the exact integer sum times the two scales, then the offset's term. So how
+// rows and vectors are tiled over the registers changes no bit.
+#pragma once
+
+#include "decoders.h"
+
+enum {
+    PANEL_VECTORS = PANEL_ROWS / LANES,
+    CHAINS = 8,  // Sums in flight at once: enough to hide the multiplier's latency.
+};
+
+#define FORGET_LOADS __asm__ volatile("" ::: "memory")  // Or the compiler keeps them for later, by spilling them.
+
+INLINE Group centred(Format format, Group group) {
+    if (format.bits == 8 && DOT_CENTRES_BYTES)
+        UNROLL for (int word = 0; word < 8; word++) group.q[word] ^= EACH_BYTE(128);
+    return group;
+}
+
+// A run is the weights that share a scale: the whole block, or half of it.
+INLINE int sum_of_run(Format format, const ActivationBlock *x, int run) {
+    return format.scale_per_half ? x->half_sums[run] : x->half_sums[0] + x->half_sums[1];
+}
+
+// What takes the weights' zero out of a dot product.
+INLINE Ints correction(Format format, const ActivationBlock *x, int run) {
+    int zero = format.bits == 8 && DOT_CENTRES_BYTES ? 0 : format.zero;
+    return (Ints){0} - zero * sum_of_run(format, x, run);
+}
+
+INLINE Floats add_run(Format format, const Group *group, const ActivationBlock *x, int run, Ints exact, Floats sum) {
+    sum = fused(TO(Floats, exact), group->scale[run] * x->scale, sum);
+    if (!format.has_offset) return sum;
+    float scaled_sum = format.scale_per_half ? x->scale * sum_of_run(format, x, run) : x->scaled_sum;
+    return fused(group->offset[run], splat(scaled_sum), sum);
+}
+
+// At most CHAINS pairs of a centred group and a row. The sums of one row are PANEL_VECTORS from those of the next.
+INLINE void meet(Format format, const Group *groups, int vectors, const ActivationBlock *x, int rows, Floats *sums) {
+#define EACH_SUM UNROLL for (int v = 0; v < vectors; v++) UNROLL for (int row = 0; row < rows; row++)
+    int bits = format.bits, runs = format.scale_per_half ? 2 : 1, run_words = 8 / runs;
+    UNROLL for (int run = 0; run < runs; run++) {
+        Ints running[CHAINS];
+        EACH_SUM running[v * rows + row] = dot_begin(correction(format, x + row, run), bits);
+        UNROLL for (int word = run * run_words; word < (run + 1) * run_words; word += dot_words(bits)) EACH_SUM {
+            Ints *chain = &running[v * rows + row];
+            *chain = dot(*chain, groups[v].q + word, x[row].values + 4 * word, bits);
+        }
+        EACH_SUM {
+            Ints exact = dot_end(running[v * rows + row], correction(format, x + row, run), bits);
+            Floats *sum = &sums[row * PANEL_VECTORS + v];
+            *sum = add_run(format, groups + v, x + row, run, exact, *sum);
+        }
+    }
+#undef EACH_SUM
+}
+
+// A panel's worth of groups, and any number of rows. Taking more rows together shares the work done on a weight, which
+// pays only for 8 bits, or when the vectors are too few to fill the chains.
+INLINE void meet_rows(Format format, const Group *groups, const ActivationBlock *x, int rows, Floats *sums) {
+    int most_rows = format.bits == 8 ? 4 : greatest(CHAINS / PANEL_VECTORS, 1);
+    UNROLL for (int bit = __builtin_ctz(most_rows); bit >= 0; bit--) {
+        int count = 1 << bit, vectors = least(PANEL_VECTORS, CHAINS / count);
+        for (; rows >= count; rows -= count, x += count, sums += count * PANEL_VECTORS)
+            NO_UNROLL for (int v = 0; v < PANEL_VECTORS; v += vectors) {
+                FORGET_LOADS;
+                meet(format, groups + v, vectors, x, count, sums + v);
+            }
+    }
+}

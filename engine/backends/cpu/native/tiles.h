@@ -1,0 +1,129 @@
+// A tile is a few panels of a matrix by some rows of x. This adds up its sums, with a function for each weight type.
+#pragma once
+
+#include "dense.h"
+#include "grid_decoders.h"
+#include "meeting.h"
+
+enum {
+    TILE_ROWS = 128,        // Their sums take 16 KiB, half of the first-level cache.
+    DENSE_DEPTH = 128,      // Columns of a float panel that stay in the first-level cache while rows pass by.
+    LONG_BLOCK_BYTES = 64,  // Divides the types of 256 weights to a block from the rest.
+    LEAST_AHEAD_BYTES = 1024,
+};
+
+typedef float PanelSums[PANEL_ROWS];
+
+typedef struct {
+    const uint8_t *weights;  // The whole matrix, until the type's function finds the tile's place in it.
+    const void *x;           // Likewise.
+    int x_rows, columns;
+    int first_row, rows;
+    int first_panel, panels, panel_step;
+    PanelSums *sums;  // [panels][rows]
+} Tile;
+
+typedef void Meeting(const Group *, const ActivationBlock *, int rows, Floats *sums);
+
+INLINE int groups_of(Format format) { return format.block_weights / BLOCK_VALUES; }
+
+// Each decoding of a group by a vector fetches one share of the panel's next block.
+INLINE void fetch_share(Format format, const uint8_t *block, int share) {
+    int share_bytes = format.block_bytes * LANES / groups_of(format);
+    int ahead_bytes = greatest(format.block_bytes * PANEL_ROWS, LEAST_AHEAD_BYTES);
+    UNROLL for (int at = 0; at < share_bytes; at += 64) fetch_soon(block, ahead_bytes + share * share_bytes + at);
+}
+
+#define EACH_GROUP(index)                                                                  \
+    NO_UNROLL for (int base = 0; base < groups_of(format); base += format.unrolled_groups) \
+    UNROLL for (int index = base; index < base + format.unrolled_groups; index++)
+
+// For one row or two, weights go from the decoder straight to the multiplier. Panels take turns of about a kilobyte.
+INLINE void block_by_few_rows(Tile tile, Format format, Decoder decode, size_t step_bytes, int rows) {
+    int turn_vectors = format.block_bytes < LONG_BLOCK_BYTES ? PANEL_VECTORS : 1;
+    NO_UNROLL for (int first = 0; first < PANEL_VECTORS; first += turn_vectors)
+    NO_UNROLL for (int panel = 0; panel < tile.panels; panel++)
+    NO_UNROLL for (int v = first; v < first + turn_vectors; v++) {
+        const uint8_t *block = tile.weights + panel * step_bytes;
+        Floats sums[2 * PANEL_VECTORS], *held = (Floats *)tile.sums[panel * rows] + v;
+        UNROLL for (int row = 0; row < rows; row++) sums[row * PANEL_VECTORS] = held[row * PANEL_VECTORS];
+        EACH_GROUP(index) {
+            if (index % 2 == 0 || format.unrolled_groups == 1) FORGET_LOADS;
+            fetch_share(format, block, v * groups_of(format) + index);
+            Group group = centred(format, decode((Block){block, v * LANES}, index));
+            meet(format, &group, 1, (const ActivationBlock *)tile.x + index * tile.x_rows, rows, sums);
+        }
+        UNROLL for (int row = 0; row < rows; row++) held[row * PANEL_VECTORS] = sums[row * PANEL_VECTORS];
+    }
+}
+
+// Weights are decoded once, into the first-level cache, which leaves the registers to the sums.
+INLINE void block_by_rows(Tile tile, Format format, Decoder decode, size_t step_bytes, Meeting meeting) {
+    EACH_GROUP(index)
+    NO_UNROLL for (int panel = 0; panel < tile.panels; panel++) {
+        const uint8_t *block = tile.weights + panel * step_bytes;
+        Group decoded[PANEL_VECTORS];
+        NO_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            fetch_share(format, block, index * PANEL_VECTORS + v);
+            Group group = centred(format, decode((Block){block, v * LANES}, index));
+            UNROLL for (int word = 0; word < 8; word++) decoded[v].q[word] = group.q[word];
+            UNROLL for (int run = 0; run <= format.scale_per_half; run++) {
+                decoded[v].scale[run] = group.scale[run];
+                if (format.has_offset) decoded[v].offset[run] = group.offset[run];
+            }
+        }
+        const ActivationBlock *x = (const ActivationBlock *)tile.x + index * tile.x_rows;
+        meeting(decoded, x, tile.rows, (Floats *)tile.sums[panel * tile.rows]);
+    }
+}
+#undef EACH_GROUP
+
+INLINE void quantised_tile(Tile tile, Format format, Decoder decode, Meeting meeting) {
+    size_t step_bytes = tile.panel_step * panel_bytes(format, tile.columns);
+    tile.weights += tile.first_panel * panel_bytes(format, tile.columns);
+    tile.x = (const ActivationBlock *)tile.x + tile.first_row;
+    for (int column = 0; column < tile.columns; column += format.block_weights) {
+        if (tile.rows == 1)
+            block_by_few_rows(tile, format, decode, step_bytes, 1);
+        else if (tile.rows == 2)
+            block_by_few_rows(tile, format, decode, step_bytes, 2);
+        else
+            block_by_rows(tile, format, decode, step_bytes, meeting);
+        tile.weights += format.block_bytes * PANEL_ROWS;
+        tile.x = (const ActivationBlock *)tile.x + groups_of(format) * tile.x_rows;
+    }
+}
+
+// Of one panel.
+INLINE void float_tile(Tile tile, Format format, FloatDecoder decode) {
+    const uint8_t *panel = tile.weights + tile.first_panel * panel_bytes(format, tile.columns);
+    const float *x = (const float *)tile.x + (size_t)tile.first_row * tile.columns;
+    int column_bytes = format.block_bytes * PANEL_ROWS;
+    for (int column = 0; column < tile.columns; column += DENSE_DEPTH)
+        for (int row = 0; row < tile.rows; row += DENSE_ROWS) {
+            Dense dense = {tile.sums[row], PANEL_ROWS,
+                           x + (size_t)row * tile.columns + column, tile.columns,
+                           panel + (size_t)column * column_bytes, column_bytes,
+                           least(DENSE_DEPTH, tile.columns - column), row ? 0 : DENSE_DEPTH * column_bytes};
+            add_dense(dense, decode, format.block_bytes, least(DENSE_ROWS, tile.rows - row), PANEL_ROWS, PANEL_ROWS);
+        }
+}
+
+#define DEFINE_QUANTISED(name, id, ...)                                                                          \
+    static OUT_OF_LINE void meet_##name(const Group *groups, const ActivationBlock *x, int rows, Floats *sums) { \
+        meet_rows((Format){__VA_ARGS__}, groups, x, rows, sums);                                                 \
+    }                                                                                                            \
+    static void tile_##name(Tile tile) { quantised_tile(tile, (Format){__VA_ARGS__}, decode_##name, meet_##name); }
+#define DEFINE_FLOAT(name, id, ...) \
+    static void tile_##name(Tile tile) { float_tile(tile, (Format){__VA_ARGS__}, decode_##name); }
+QUANTISED_TYPES(DEFINE_QUANTISED)
+FLOAT_TYPES(DEFINE_FLOAT)
+
+// Memory answers sooner when it is read in several places at once, so a step of few rows takes panels together.
+// Their blocks, and those fetched ahead, must leave room in the first-level cache.
+#define QUANTISED_ENTRY(name, id, weights, bytes, ...) [id] = {tile_##name, bytes < LONG_BLOCK_BYTES ? 4 : 2},
+#define FLOAT_ENTRY(name, id, ...) [id] = {tile_##name, 1},
+static const struct {
+    void (*add_up)(Tile);
+    int most_panels;
+} tiles_by_type[] = {FLOAT_TYPES(FLOAT_ENTRY) QUANTISED_TYPES(QUANTISED_ENTRY)};
