@@ -17,6 +17,7 @@ class Case:
     find: Callable[[], Path]
     budget_bytes: int | None = None  # For a model too large to be in memory twice.
     speculates: bool = False  # Then the peer is plain decoding.
+    find_to_start: Callable[[], Path] | None = None  # Then there is no peer, and it is the host's work that is timed.
 
 
 def _q4_k_m(checkpoint: str) -> Path:
@@ -37,14 +38,14 @@ def _written(stand_in: StandIn) -> Path:
 # The vocabulary shrinks with the layers, so that the output matrix keeps its share of a step.
 _SIXTH_OF_30B = StandIn("Qwen3-30B-A3B-sixth-Q4_K_M", replace(QWEN3_30B_A3B.blueprint, layers=8, vocabulary=25_344))
 
+_360M = partial(locate, "hf:HuggingFaceTB/SmolLM2-360M-Instruct")
+_1_7B = partial(_q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct")
+
 CASES = {
-    "360m": Case("SmolLM2-360M, Q8_0", partial(locate, "hf:HuggingFaceTB/SmolLM2-360M-Instruct")),
-    "1.7b": Case("SmolLM2-1.7B, Q4_K_M", partial(_q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct")),
-    "drafts": Case(
-        "Speculation on SmolLM2-1.7B, Q4_K_M",
-        partial(_q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"),
-        speculates=True,
-    ),
+    "360m": Case("SmolLM2-360M, Q8_0", _360M),
+    "1.7b": Case("SmolLM2-1.7B, Q4_K_M", _1_7B),
+    "drafts": Case("Speculation on SmolLM2-1.7B, Q4_K_M", _1_7B, speculates=True),
+    "host": Case("The host: steps of the 360M and of the 27B's layers, starts of the 1.7B", _360M, find_to_start=_1_7B),
     "hybrid": Case("Random weights in Qwen3.5-0.8B's shapes, Q4_K_M", partial(_written, QWEN35_0_8B)),
     "moe": Case(
         "Random weights in Qwen3-30B-A3B's shapes, with a sixth of its layers and vocabulary, Q4_K_M",
@@ -52,7 +53,7 @@ CASES = {
     ),
     "27b": Case("Random weights in Qwen3.6-27B's shapes, Q4_K_M", partial(_written, QWEN36_27B), 16 * GIB + GIB // 2),
 }
-USUAL = ["360m", "1.7b", "hybrid"]
+USUAL = ["360m", "1.7b", "hybrid", "host"]
 
 
 def case_for(name: str) -> Case:

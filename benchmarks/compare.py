@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from api.errors import CommandError
-from benchmarks import machine, plot, speculation, tables
+from benchmarks import machine, overhead, plot, speculation, tables
 from benchmarks.cases import CASES, USUAL, Case, case_for
 from benchmarks.llama_bench import LlamaBench
 from benchmarks.measures import DEPTH_TOKENS, LLAMA_CPP, PARKADE, all_measures
-from benchmarks.results import Comparison, Results, Speculation, load, save
+from benchmarks.results import Overhead, Result, Results, Speculation, load, save
 from benchmarks.trials import Setup, one_at_a_time, side_by_side
 from engine.backends.cpu.device import usable_cores
 from engine.errors import ModelFileError
@@ -76,9 +76,8 @@ def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
 def _show(path: Path) -> Results:
     results = load(path)
     print(tables.heading(results))
-    for group in (results.comparisons, results.speculations):
-        for result in group:
-            print(tables.section(result))
+    for result in results.each():
+        print(tables.section(result))
     return results
 
 
@@ -97,21 +96,20 @@ def _measure(options: argparse.Namespace) -> Results:
         print(tables.heading(results), flush=True)
         setup = Setup(options.threads, options.rounds, measures, further_peers, probe)
         for name in options.cases:
-            result = _run(case_for(name), setup)
-            if isinstance(result, Comparison):
-                results.comparisons.append(result)
-            else:
-                results.speculations.append(result)
+            results.add(result := _run(case_for(name), setup))
             print(tables.section(result), flush=True)
             if options.json:
                 save(results, options.json)  # After every case, so that a failure loses only its own.
     return results
 
 
-def _run(case: Case, setup: Setup) -> Comparison | Speculation:
+def _run(case: Case, setup: Setup) -> Result:
     print(f"\nMeasuring {case.title}", file=sys.stderr)
     if case.speculates:
         return Speculation(case.title, list(speculation.outcomes(case.find(), setup.threads, setup.rounds)))
+    if case.find_to_start:
+        figures = overhead.figures(case.find(), case.find_to_start(), setup.threads, setup.rounds)
+        return Overhead(case.title, list(figures))
     if case.budget_bytes is None:
         return side_by_side(case.title, case.find(), setup)
     return one_at_a_time(case.title, case.find(), setup, case.budget_bytes)

@@ -3,16 +3,14 @@
 Each figure is of a real server process, and steps are timed while it streams to a client over HTTP.
 """
 
-import argparse
 import os
 import random
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,9 +19,9 @@ import httpx
 
 from api.client.connection import Client
 from api.client.launch import local_server
-from engine.files import locate
 from tests.support.stand_ins import QWEN36_27B
 
+MOST_OUTSIDE_PERCENT, MOST_GAP_US, MOST_START_S = 3, 300, 2
 WINDOW_CHUNKS = 16
 # What the host does for a step depends on the layers, the state and the vocabulary, but not on the widths.
 NARROW_27B = replace(QWEN36_27B, name="Narrow-27B", blueprint=replace(QWEN36_27B.blueprint, width=256, ffn=256))
@@ -36,10 +34,31 @@ class Load(NamedTuple):
     output_tokens: int = 192
 
     def __str__(self) -> str:
-        return f"{self.streams} at once, {self.prompt_tokens} deep{', logprobs' * self.logprobs}"
+        streams = "1 stream" if self.streams == 1 else f"{self.streams} streams"
+        return f"{streams}, {self.prompt_tokens:,} deep{', with log-probabilities' * self.logprobs}"
 
 
 LOADS = (Load(), Load(logprobs=True), Load(8), Load(8, logprobs=True), Load(prompt_tokens=4096))
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    unit: str
+    samples: list[float]
+    target: float  # The median should be under it.
+
+
+def figures(stepping_model: Path, starting_model: Path, threads: int, rounds: int) -> Iterator[Figure]:
+    arguments = ["--device=cpu", f"--threads={threads}"]
+    with local_server([str(stepping_model), *arguments]) as server, Client(server.url) as client:
+        for load in LOADS:
+            percentages = [100 * each.share for each in step_times(client, load)]
+            yield Figure(f"outside the CPU's kernels: {load}", "% of a step", percentages, MOST_OUTSIDE_PERCENT)
+    with idle_card() as gaps_s:
+        for load in LOADS:
+            yield Figure(f"CUDA's host path: {load}", "µs a step", [1e6 * gap for gap in gaps_s(load)], MOST_GAP_US)
+    yield Figure("start to ready", "s", start_times_s(starting_model, rounds, arguments), MOST_START_S)
 
 
 class StepTime(NamedTuple):
@@ -114,35 +133,3 @@ def _while_all_decode(client: Client, load: Load, read: Callable[[dict[str, Any]
     if len(readings) < 2:
         raise RuntimeError(f"the streams ({load}) were not all decoding for long enough to be measured")
     return readings
-
-
-def _spread(samples: Sequence[float], scale: float, unit: str) -> str:
-    figures = statistics.median(samples), statistics.mean(samples), min(samples), max(samples)
-    return "{:.4g} {unit} (mean {:.4g}, {:.4g} to {:.4g})".format(*(scale * each for each in figures), unit=unit)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", metavar="MODEL", help="time outside the CPU's kernels, with this model")
-    parser.add_argument("--card", action="store_true", help="the CUDA host path, with the 27B's layers")
-    parser.add_argument("--start", metavar="MODEL", help="start to ready, with this model")
-    parser.add_argument("--rounds", type=int, default=5, help="of starts")
-    options = parser.parse_args()
-    if not (options.steps or options.card or options.start):
-        parser.error("give --steps, --card or --start")
-    if options.steps:
-        with local_server([str(locate(options.steps)), "--device=cpu"]) as server, Client(server.url) as client:
-            for load in LOADS:
-                times = step_times(client, load)
-                outside = _spread([each.outside_s for each in times], 1e6, "µs")
-                print(f"outside kernels, {load}: {outside}; {_spread([each.share for each in times], 100, '%')}")
-    if options.card:
-        with idle_card() as gaps_s:
-            for load in LOADS:
-                print(f"CUDA host path, {load}: {_spread(gaps_s(load), 1e6, 'µs')}")
-    if options.start:
-        print(f"start to ready: {_spread(start_times_s(locate(options.start), options.rounds), 1, 's')}")
-
-
-if __name__ == "__main__":
-    main()

@@ -10,6 +10,7 @@ import msgspec
 from api.errors import CommandError
 from benchmarks.machine import Limits
 from benchmarks.measures import LLAMA_CPP, PARKADE, Measure
+from benchmarks.overhead import Figure
 from benchmarks.speculation import Outcome
 from benchmarks.work import Work
 
@@ -76,6 +77,15 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class Overhead:
+    title: str
+    figures: list[Figure]
+
+
+Result = Comparison | Speculation | Overhead
+
+
+@dataclass(frozen=True)
 class Results:
     processor: str
     threads: int
@@ -84,7 +94,20 @@ class Results:
     peers: dict[str, str]  # What each name stands for.
     comparisons: list[Comparison] = field(default_factory=list)
     speculations: list[Speculation] = field(default_factory=list)
+    overheads: list[Overhead] = field(default_factory=list)
     version: int = VERSION
+
+    def add(self, result: Result) -> None:
+        match result:
+            case Comparison():
+                self.comparisons.append(result)
+            case Speculation():
+                self.speculations.append(result)
+            case Overhead():
+                self.overheads.append(result)
+
+    def each(self) -> list[Result]:
+        return [*self.comparisons, *self.speculations, *self.overheads]
 
 
 def save(results: Results, path: Path) -> None:

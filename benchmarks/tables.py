@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from benchmarks.machine import Limits
 from benchmarks.measures import PARKADE, Measure
-from benchmarks.results import Comparison, Results, Speculation
+from benchmarks.results import Comparison, Overhead, Result, Results, Speculation
 from engine.units import GIB
 
 SPEED_HEADER = "tok/s: median (range)"
@@ -16,8 +16,14 @@ def heading(results: Results) -> str:
     return "\n".join([*lines, *(f"{name} is {description}." for name, description in results.peers.items())])
 
 
-def section(result: Comparison | Speculation) -> str:
-    parts = [_speculation_table(result)] if isinstance(result, Speculation) else _comparison_parts(result)
+def section(result: Result) -> str:
+    match result:
+        case Comparison():
+            parts = _comparison_parts(result)
+        case Speculation():
+            parts = [_speculation_table(result)]
+        case Overhead():
+            parts = [_overhead_table(result)]
     return "\n\n".join([f"\n{result.title}", *filter(None, parts)])
 
 
@@ -74,6 +80,14 @@ def _speculation_table(speculation: Speculation) -> str:
         ratio = statistics.median(each.drafted) / statistics.median(each.plain)
         speeds, length = map(summary, (each.drafted, each.plain)), statistics.median(each.tokens_per_step)
         rows.append([each.draft.rpartition("/")[2], each.task, *speeds, f"{ratio:.2f}×", f"{length:.2f}"])
+    return _table(rows)
+
+
+def _overhead_table(overhead: Overhead) -> str:
+    rows = [["time", "median (range)", "mean", "unit", "target"]]
+    for each in overhead.figures:
+        target = f"under {each.target:g}{', MISSED' if statistics.median(each.samples) >= each.target else ''}"
+        rows.append([each.label, summary(each.samples), summary([statistics.mean(each.samples)]), each.unit, target])
     return _table(rows)
 
 

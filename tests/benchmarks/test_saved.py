@@ -10,7 +10,8 @@ from benchmarks import plot
 from benchmarks.compare import main
 from benchmarks.machine import Limits
 from benchmarks.measures import LLAMA_CPP, PARKADE, all_measures
-from benchmarks.results import Comparison, Memory, Results, Runs, Speculation, load, save
+from benchmarks.overhead import Figure
+from benchmarks.results import Comparison, Memory, Overhead, Results, Runs, Speculation, load, save
 from benchmarks.speculation import Outcome
 from benchmarks.work import Work
 
@@ -33,7 +34,8 @@ ALONE = Comparison(
     "Odd", WORK, all_measures()[1:2], RUNS[4:5], LIMITS, {LLAMA_CPP: "no such type"}, [], Memory(2**31, 2**30, 2**30)
 )
 DRAFTS = Speculation("Drafts", [Outcome("ngram", "quoting", [20], [50], [4])])
-RESULTS = Results("Some processor", 2, 3, LIMITS[0], {"fork": "llama-bench -rtr 1"}, [FULL, ALONE], [DRAFTS])
+HOST = Overhead("Host", [Figure("starting", "s", [1, 1.5, 5], 2), Figure("a gap", "µs", [300], 300)])
+RESULTS = Results("Some processor", 2, 3, LIMITS[0], {"fork": "llama-bench -rtr 1"}, [FULL, ALONE], [DRAFTS], [HOST])
 
 
 @pytest.fixture
@@ -60,6 +62,8 @@ def test_tables_have_ratios_targets_and_shares(saved, capsys):
         "| decode 64 | 55.0 (54.0 to 56.0) | 55% of bandwidth | failed | |",
         "llama.cpp failed: no such type",
         "| ngram | quoting | 50.0 | 20.0 | 2.50× | 4.00 |",
+        "| starting | 1.50 (1.00 to 5.00) | 2.50 | s | under 2 |",
+        "| a gap | 300.0 | 300.0 | µs | under 300, MISSED |",
     ):
         assert expected in lines
 
