@@ -5,25 +5,29 @@ anew would choose the same step and lease nothing.
 """
 
 from collections.abc import Sequence
-from operator import attrgetter, le
 from typing import NamedTuple, Self
 
+from engine.memory.pool import MemoryPool
 from engine.scheduling.job import Job, Step
 from statemachine import State
 
 
 class Routine(NamedTuple):
     step: Step
-    jobs: Sequence[Job]
-    most_lengths: Sequence[int]
+    premises: object
+    most_lengths: Sequence[tuple[Job, int]]
 
     @classmethod
-    def of(cls, step: Step, running: Sequence[Job]) -> Self | None:
+    def of(cls, step: Step, running: Sequence[Job], pools: Sequence[MemoryPool]) -> Self | None:
         """The step has all its leases."""
         if any(job.machine.state is not State.DECODING for job in running):
             return None
-        return cls(step, list(running), [step.most_length(job) for job in running])
+        return cls(step, _premises(running, pools), [(job, step.most_length(job)) for job in running])
 
-    def suits(self, running: list[Job]) -> bool:
+    def suits(self, running: Sequence[Job], pools: Sequence[MemoryPool]) -> bool:
         """No job may have left since, not even to come back."""
-        return running == self.jobs and all(map(le, map(attrgetter("length"), running), self.most_lengths))
+        return _premises(running, pools) == self.premises and all(job.length <= most for job, most in self.most_lengths)
+
+
+def _premises(running: Sequence[Job], pools: Sequence[MemoryPool]) -> object:
+    return [(job, job.draft.requested_width) for job in running], [pool.ledger.budget_bytes for pool in pools]

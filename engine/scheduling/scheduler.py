@@ -99,7 +99,7 @@ class Scheduler:
     def plan(self) -> Step | Transfer | None:
         """Choose the next turn and lease all that it needs, or return None if there is nothing to do."""
         self._admit()
-        if self._routine and not self._starved and self._routine.suits(self.running):
+        if self._routine and not self._starved and self._routine.suits(self.running, self._pools):
             self._turn = self._routine.step
             return self._turn
         self._routine = None
@@ -220,7 +220,7 @@ class Scheduler:
                 for job in readers:
                     pool.grow(job.holdings[site], step.pages(job))
         self._parking.unpark_for(step, self.running[0])
-        self._routine = None if self._starved else Routine.of(step, self.running)
+        self._routine = None if self._starved else Routine.of(step, self.running, self._pools)
         return step
 
     def _make_way(self, step: Step, readers: Sequence[Job]) -> Demand:
