@@ -26,21 +26,19 @@ class Draws:
         if how.repeat_penalty != 1 or how.presence_penalty or how.frequency_penalty or how.logit_bias:
             self.adjustments += _adjustments(job, drafted)
         filters = (how.temperature, min(how.top_k, 2**31 - 1), how.top_p, how.min_p)
-        draw = Draw(job.seed, row, *filters, first, len(self.adjustments) - first)
+        adjustments, mask_index = (first, len(self.adjustments) - first), -1
         if job.constraint and (mask := job.constraint.mask(job.output, drafted)) is not None:
-            draw = draw._replace(mask=len(self.masks))
+            mask_index = len(self.masks)
             self.masks.append(mask)
-        self.draws.append(draw)
+        self.draws.append(Draw(job.seed, row, *filters, *adjustments, mask_index, job.top_logprobs is not None))
 
 
-def logprob_of(logits: NDArray[np.float32], token: int, top: int) -> Logprob:
-    """It works in `logits`, and so spoils them: a temporary as wide as a vocabulary costs more than the sums."""
-    top = min(top, len(logits))
-    tokens = [token, *(np.argpartition(logits, -top)[-top:].tolist() if top else [])]
-    logits -= logits.max()
-    shifted = logits[tokens]
-    own, *others = map(Logprob, tokens, (shifted - np.log(np.exp(logits, out=logits).sum())).tolist())
-    return Logprob(token, own.logprob, sorted(others, key=lambda other: (-other.logprob, other.token)))
+def alternatives(logits: NDArray[np.float32], token: int, logprob: float, count: int) -> list[Logprob]:
+    """The likeliest tokens, measured from one whose log-probability is known."""
+    count = min(count, len(logits))
+    tokens = np.argpartition(logits, -count)[-count:]
+    logprobs = np.minimum(logits[tokens] - logits[token] + np.float32(logprob), 0)
+    return sorted(map(Logprob, tokens.tolist(), logprobs.tolist()), key=lambda each: (-each.logprob, each.token))
 
 
 def _adjustments(job: Job, drafted: Sequence[int]) -> Iterator[Adjustment]:

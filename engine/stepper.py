@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from engine.drawing import Draws, logprob_of
+from engine.drawing import Draws, alternatives
 from engine.models.division import MAIN
 from engine.programs.batch import Batch, line_to
 from engine.programs.program import Purpose, Shape
+from engine.request import Logprob
 from engine.runner import Feed, Runner
 from engine.scheduling.job import Job, Pick, Step
 from engine.speculation.speculator import Speculator
@@ -26,7 +27,8 @@ class Stepper:
         self._runner.run(shape, batches)
 
         draws, runs = batches[MAIN].draws, dict(zip(step.rows, batches[MAIN].runs, strict=True))
-        tokens = self._runner.read(shape, self._model.picks, range(len(draws)))[:, 0].tolist() if draws else []
+        drawn = self._runner.read(shape, self._model.picks, range(len(draws)))[:, 0].tolist() if draws else []
+        tokens = [token for token, _ in drawn]
         output_of = {draw.row: output for output, draw in enumerate(draws)}
         lines: dict[Job, Sequence[int]] = {  # In a step with trees, every row is an output.
             job: trees[job].accepted(tokens[run.first_row :]) if trees else range(run.rows) for job, run in runs.items()
@@ -34,7 +36,7 @@ class Stepper:
         picks = {}
         for job in step.sampled:
             outputs = (output_of[runs[job].first_row + index] for index in (lines[job] if trees else lines[job][-1:]))
-            picks[job] = [self._pick(job, shape, output, tokens[output]) for output in outputs]
+            picks[job] = [self._pick(job, shape, output, *drawn[output]) for output in outputs]
 
         if self._needs_sequel(shape, lines):
             successors = tokens if trees else _successors(step, picks)
@@ -57,11 +59,11 @@ class Stepper:
             first_row += len(feeds[-1].tokens)
         return self._runner.batches(feeds, draws.draws, draws.adjustments, draws.masks)
 
-    def _pick(self, job: Job, shape: Shape, output: int, token: int) -> Pick:
-        if job.top_logprobs is None:
-            return Pick(token)
+    def _pick(self, job: Job, shape: Shape, output: int, token: int, logprob: float) -> Pick:
+        if not job.top_logprobs:
+            return Pick(token, None if job.top_logprobs is None else Logprob(token, logprob))
         [logits] = self._runner.read(shape, self._model.logits, range(output, output + 1))
-        return Pick(token, logprob_of(logits, token, job.top_logprobs))
+        return Pick(token, Logprob(token, logprob, alternatives(logits, token, logprob, job.top_logprobs)))
 
     def _needs_sequel(self, shape: Shape, lines: Mapping[Job, Sequence[int]]) -> bool:
         """Keys and values that are accepted in the order they were stored are in place already."""

@@ -48,6 +48,7 @@ class Draw(NamedTuple):
     first_adjustment: int
     adjustment_count: int
     mask: int = -1  # Its place in `Batch.masks`, if only some tokens are allowed.
+    wants_logprob: bool = False  # Of the token that is picked, before anything is adjusted. It takes further passes.
 
 
 class Adjustment(NamedTuple):
@@ -60,7 +61,7 @@ class Adjustment(NamedTuple):
 
 ROW = np.dtype([(name, "i4") for name in Row._fields])
 RUN = np.dtype(list(zip(Run._fields, ["i4"] * 8 + ["u8"], strict=True)), align=True)
-DRAW = np.dtype(list(zip(Draw._fields, ["u8", "i4", "f4", "i4", "f4", "f4", *["i4"] * 3], strict=True)), align=True)
+DRAW = np.dtype(list(zip(Draw._fields, ["u8", "i4", "f4", "i4", "f4", "f4", *["i4"] * 4], strict=True)), align=True)
 ADJUSTMENT = np.dtype(list(zip(Adjustment._fields, ["i4", "f4", "f4"], strict=True)))
 
 

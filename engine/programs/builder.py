@@ -88,7 +88,7 @@ class Builder:
         return self._record(ops.Select(x, replace(x, extent=Extent.OUTPUTS)))
 
     def sample(self, logits: Rows) -> Rows:
-        return self._record(ops.Sample(logits, replace(logits), Rows(logits.extent, 1, Format.I32)))
+        return self._record(ops.Sample(logits, replace(logits), Rows(logits.extent, 1, Format.PICKS)))
 
     def rank(self, logits: Rows, count: int) -> Rows:
         return self._record(ops.Rank(logits, Rows(logits.extent, count, Format.GUESSES)))

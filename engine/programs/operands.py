@@ -127,7 +127,7 @@ class Extent(Enum):
 
 class Format(Enum):
     F32 = np.dtype("f4")
-    I32 = np.dtype("i4")
+    PICKS = np.dtype([("token", "i4"), ("logprob", "f4")])  # The second is 0 unless it is asked for.
     BLOCKS = ACTIVATION_BLOCK
     CHOICES = np.dtype([("expert", "i4"), ("weight", "f4")])
     GUESSES = np.dtype([("token", "i4"), ("probability", "f4")])
@@ -141,7 +141,7 @@ class Rows:
     extent: Extent
     width: int
     format: Format = Format.F32
-    terms: int = 1  # With 2, BLOCKS are followed by what their rounding lost, quantised in turn.
+    terms: int = 1  # With 2, BLOCKS have values of 16 bits, in twice the room.
 
     @cached_property
     def row_bytes(self) -> int:

@@ -38,7 +38,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Quantise:
-    """out = x as int8, each block scaled so that its largest magnitude is 127, ties rounding to even"""
+    """out = x in whole numbers, each block scaled to reach 127, or 127 × 256 with two terms, ties rounding to even"""
 
     x: Rows
     out: Rows

@@ -18,7 +18,7 @@ DEPTH_TOKENS = 300
 def results(rig, streams, rows, depth):
     """The first step samples nothing, which is another program, and the second reads what it stored."""
     rig.run(rig.batch(streams, depth - rows, rows, outputs=0))
-    batch = rig.batch(streams, depth, rows, temperature=0.8, top_k=40)
+    batch = rig.batch(streams, depth, rows, temperature=0.8, top_k=40, wants_logprob=True)
     return rig.run(batch).tobytes(), rig.logits(batch).tobytes()
 
 

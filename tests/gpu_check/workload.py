@@ -103,7 +103,7 @@ def run_long_sample(device):
     """With floors within the sampler's shortlist, and below it."""
     step, logits, batch = Builder(), Rows(Extent.OUTPUTS, 9000), chain([0, 0])
     step.sample(logits)
-    batch.draws = [Draw(0, row, 1, top_k, 0.9, 0, 0, 0) for row, top_k in enumerate((40, 0))]
+    batch.draws = [Draw(0, row, 1, top_k, 0.9, 0, 0, 0, wants_logprob=True) for row, top_k in enumerate((40, 0))]
     run_on(device, None, step.ops, {logits: Weights().normal(2, logits.width)}, batch)
 
 

@@ -13,9 +13,9 @@ from tests.support.workbench import Weights, assert_close, beside_oracle, chain,
 every_type = pytest.mark.parametrize("block_type", BLOCK_TYPES, ids=lambda block_type: block_type.name)
 
 
-def product(matrix, x, bias=None, add_to=None):
+def product(matrix, x, bias=None, add_to=None, terms=1):
     step = Builder()
-    step.product(matrix, x, bias, add_to)
+    step.product(matrix, x, bias, add_to, terms)
     return step.ops
 
 
@@ -57,9 +57,9 @@ def test_the_largest_integer_sums_do_not_overflow(device, block_type, fill):
         blocks[:, at : at + len(scales)] = scales
     weights = Weights()
     x = Rows(Extent.ROWS, block_type.block_weights)
-    program = product(weights.matrix(block_type, 32, x.width, blocks), x)
-    for signs in ([1, -1], [1], [-1]):
-        inputs = {x: np.outer(signs, np.ones(x.width))}
+    matrix = weights.matrix(block_type, 32, x.width, blocks)
+    for signs, terms in [([1, -1], 1), ([1], 1), ([-1], 1), ([1, -1, 1], 1), ([1, -1], 2)]:
+        program, inputs = product(matrix, x, terms=terms), {x: np.outer(signs, np.ones(x.width))}
         assert_close(*beside_oracle(device, weights, program, inputs, chain([0] * len(signs))))
 
 
@@ -100,6 +100,18 @@ def test_every_exponent_of_mxfp4_is_decoded(device):
     np.testing.assert_array_equal(*beside_oracle(device, weights, program, {}, chain(range(first, 256))))
 
 
+@pytest.mark.parametrize("block_type", BLOCK_TYPES[3:], ids=lambda block_type: block_type.name)
+def test_two_terms_match_the_oracle_with_the_same_bits_in_any_company(device, block_type):
+    weights = Weights()
+    x = Rows(Extent.ROWS, width_of(block_type, 2))
+    program, values = product(weights.matrix(block_type, 40, x.width), x, terms=2), weights.normal(15, x.width)
+    together, expected = beside_oracle(device, weights, program, {x: values}, chain([0] * 15))
+    assert_close(together, expected)
+    for count in (1, 2):
+        apart = run_on(device, weights, program, {x: values[:count]}, chain([0] * count))
+        np.testing.assert_array_equal(apart, together[:count])
+
+
 @pytest.mark.parametrize("rows", [1, 5, 67])
 def test_a_second_term_all_but_removes_the_rounding_of_activations(device, rows):
     weights = Weights()
@@ -121,4 +133,5 @@ def test_activations_are_quantised_bit_for_bit_as_the_oracle_does(device, width,
     program = [ops.Quantise(x, Rows(Extent.ROWS, width, Format.BLOCKS, terms))]
     actual, expected = beside_oracle(device, None, program, {x: values}, chain([0] * rows))
     np.testing.assert_array_equal(actual, expected)
-    assert actual["values"][2, 0, :8].tolist() == [127, 0, 2, 2, 0, -2, -126, -127]
+    ties = [127, 0, 2, 2, 0, -2, -126, -127] if terms == 1 else [127, 1, 2, 3, 0, -1, -126, -127]
+    assert actual["values"][2, 0, :8].tolist() == ties

@@ -88,25 +88,37 @@ def test_draws_follow_the_distribution(device, settings, odds):
     picks = run_on(device, *sampling(np.log([1, 8, 2, 4, 1]), draws, **settings))
     shares = np.array(odds) / sum(odds)
     spread = np.sqrt(draws * shares * (1 - shares))
-    assert (np.abs(np.bincount(picks.ravel(), minlength=5) - draws * shares) <= 4 * spread).all()
+    assert (np.abs(np.bincount(picks["token"].ravel(), minlength=5) - draws * shares) <= 4 * spread).all()
 
 
 def test_a_draw_depends_on_both_seed_and_position(device):
     first, again, other = (run_on(device, *sampling(np.zeros(1000), 50, seeds=[seed] * 50)) for seed in (1, 1, 2))
     assert (first == again).all()
     assert (first == other).sum() <= 1
-    assert len(set(first.ravel())) >= 45
+    assert len(set(first["token"].ravel())) >= 45
+
+
+@pytest.mark.parametrize("size", [1, 17, 9001])
+def test_a_log_probability_is_of_the_logits_as_they_came_and_only_if_asked(device, size):
+    logits, adjustments = 4 * Weights().normal(4, size), [Adjustment(0, 1.3, 2)]
+    case = masked(sampling(logits, 4, adjustments, temperature=0.5, top_k=9), [None, [size // 2], [0], None])
+    case[-1].draws[:3] = (draw._replace(wants_logprob=True) for draw in case[-1].draws[:3])
+    picks, expected = (each.ravel() for each in beside_oracle(device, *case))
+    np.testing.assert_array_equal(picks["token"], expected["token"])
+    shares = np.exp(logits, dtype=float) / np.exp(logits, dtype=float).sum(axis=1, keepdims=True)
+    for each in (picks, expected):
+        np.testing.assert_allclose(each["logprob"], [*np.log(shares[range(3), each["token"][:3]]), 0], atol=4e-6)
 
 
 def test_the_first_of_equals_is_the_greedy_pick(device):
-    assert run_on(device, *sampling([0, 3, 1] * 11, 1, temperature=0)).item() == 1
+    assert run_on(device, *sampling([0, 3, 1] * 11, 1, temperature=0))["token"].item() == 1
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary(device, value, temperature):
     case = sampling([[value] * 21, [0, value, 1] * 7], 2, temperature=temperature, top_k=3, top_p=0.5)
-    assert all(0 <= pick < 21 for pick in run_on(device, *case).ravel())
+    assert all(0 <= pick < 21 for pick in run_on(device, *case)["token"].ravel())
 
 
 def masked(case, allowed):
@@ -128,14 +140,14 @@ def test_each_row_is_masked_before_the_filters(device, size, settings, adjustmen
     case = masked(sampling(2 * Weights().normal(20, size), 20, adjustments, **settings), allowed)
     picks, expected = beside_oracle(device, *case)
     np.testing.assert_array_equal(picks, expected)
-    assert all(pick in tokens for pick, tokens in zip(picks.ravel()[1:], allowed[1:], strict=True))
+    assert all(pick in tokens for pick, tokens in zip(picks["token"].ravel()[1:], allowed[1:], strict=True))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_mask_holds_whatever_the_logits(device, value, temperature):
     case = sampling([[value] * 21, [0, value, 1] * 7], 2, temperature=temperature, top_k=3, top_p=0.5)
-    assert {*run_on(device, *masked(case, [[4, 19]] * 2)).ravel()} <= {4, 19}
+    assert {*run_on(device, *masked(case, [[4, 19]] * 2))["token"].ravel()} <= {4, 19}
 
 
 def test_more_masks_than_a_card_has_room_for(device):
@@ -143,4 +155,4 @@ def test_more_masks_than_a_card_has_room_for(device):
     unused = INPUT_BYTES // batch.masks[0].nbytes
     batch.masks = [mask_of([0], 1024)] * unused + batch.masks
     batch.draws = [draw._replace(mask=unused + draw.mask) for draw in batch.draws]
-    assert run_on(device, *case).ravel().tolist() == [7, 900]
+    assert run_on(device, *case)["token"].ravel().tolist() == [7, 900]

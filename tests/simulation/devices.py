@@ -115,7 +115,8 @@ class FakeDevice(FakeMemory):
         if not is_sequel and self.pool.pages.page_bytes:
             self.picks = [self._pick(batch, draw, program.shape.purpose) for draw in batch.draws]
             if self.picks:
-                bindings.scratch.contents[program.offsets[self.model.picks]] = np.array(self.picks, np.int32)
+                picks = np.array([(token, 0) for token in self.picks], self.model.picks.format.value)
+                bindings.scratch.contents[program.offsets[self.model.picks]] = picks
 
     def _store(self, batch, run, is_sequel):
         tape, first_page = self.tape, batch.rows[run.first_row].first_page

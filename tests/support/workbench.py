@@ -4,14 +4,16 @@ import ctypes
 
 import numpy as np
 
+from engine.backends.cpu.device import CpuDevice
 from engine.backends.device import Bindings
 from engine.backends.oracle import OracleDevice
+from engine.backends.oracle.device import in_terms
 from engine.files import Tensor
 from engine.memory.ledger import Item, Ledger
 from engine.memory.pages import Page, Slab
 from engine.programs.batch import Batch
 from engine.programs.caching import EXACT
-from engine.programs.operands import PAGE_TOKENS, Extent, Format, Matrix, PagedKV, Vector
+from engine.programs.operands import BLOCK_VALUES, PAGE_TOKENS, Extent, Format, Matrix, PagedKV, Vector
 from engine.programs.ops import scratch_of
 from engine.programs.program import Program, Shape
 from engine.units import ceil_div, round_up
@@ -102,7 +104,11 @@ class Bench:
         out = ops[-1].out
         result = scratch.read(*spans[out]).view(out.format.value)
         if out.format is Format.BLOCKS and not isinstance(self.device, OracleDevice):
-            return result.reshape(-1, counts[out.extent] * out.terms).T.reshape(counts[out.extent], -1)
+            result = result.reshape(-1, counts[out.extent], out.terms).transpose(1, 2, 0)
+            if out.terms == 2 and isinstance(self.device, CpuDevice):
+                evens_and_odds = result["values"].copy().view(np.int16).transpose(0, 2, 3, 1)
+                integers = evens_and_odds.reshape(len(result), -1, BLOCK_VALUES).astype(np.int32)
+                return in_terms(integers, result["scale"][:, 0], 2)
         return result.reshape(counts[out.extent], -1)
 
     def _lease(self, spans):

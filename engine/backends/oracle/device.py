@@ -52,16 +52,23 @@ class OracleDevice(HostDevice):
     def close(self) -> None: ...
 
 
-def quantise(x: Array) -> Array:
+def quantise(x: Array, terms: int = 1) -> Array:
     values = x.reshape(len(x), -1, BLOCK_VALUES)
-    blocks = np.zeros(values.shape[:2], ACTIVATION_BLOCK)
-    blocks["scale"] = np.abs(values).max(axis=-1) / np.float32(127)
-    blocks["scale"][blocks["scale"] <= 1e-30] = 0  # Clear of the subnormals, which a GPU takes for zero.
-    inverse = np.divide(1, blocks["scale"], out=np.zeros_like(blocks["scale"]), where=blocks["scale"] > 0)
-    blocks["values"] = np.rint(values * inverse[..., None])
+    scales = np.abs(values).max(axis=-1) / np.float32(127 * 256 ** (terms - 1))
+    scales[scales <= 1e-30] = 0  # Clear of the subnormals, which a GPU takes for zero.
+    inverse = np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
+    return in_terms(np.rint(values * inverse[..., None]), scales, terms)
+
+
+def in_terms(integers: Array, scales: Array, terms: int) -> Array:
+    """Each row's blocks of signed bytes. With two terms, the high bytes come before the low."""
+    blocks = np.zeros((len(scales), terms, scales.shape[1]), ACTIVATION_BLOCK)
+    for place, term in enumerate(blocks.swapaxes(0, 1)[::-1]):
+        integers, low = np.divmod(integers + 128, 256)
+        term["values"], term["scale"] = low - 128, scales * 256**place
     blocks["half_sums"] = blocks["values"].reshape(*blocks.shape, 2, -1).sum(axis=-1)
     blocks["scaled_sum"] = blocks["scale"] * blocks["half_sums"].sum(axis=-1).astype(np.float32)
-    return blocks
+    return blocks.reshape(len(scales), -1)
 
 
 def _heads(x: Array, head_dim: int) -> Array:
@@ -113,10 +120,7 @@ class _Step:
             case ops.Norm():
                 out[:] = _normed(self.values(op.x), self.vector(op.weight), op.epsilon)
             case ops.Quantise():
-                residue = self.scratch(op.x)
-                for term in np.split(out, op.out.terms, axis=1):
-                    term[:] = quantise(residue)
-                    residue = residue - (term["values"] * term["scale"][..., None]).reshape(residue.shape)
+                out[:] = quantise(self.scratch(op.x), op.out.terms)
             case ops.Product():
                 y = self.values(op.x) @ self.matrix(op.weight).T + (self.vector(op.bias) if op.bias else 0)
                 out[:] = out + y if op.accumulate else y

@@ -112,6 +112,7 @@ static void expert_product(const Op *op, const Step *step, int item) {
         .weights = resolve(step, op->weight),
         .x = (const uint8_t *)resolve(step, op->x) + rows.first * x_row_bytes,
         .x_rows = rows.count,
+        .terms = 1,
         .columns = op->x_width,
         .rows = rows.count,
         .first_panel = rows.expert * (op->expert_rows / PANEL_ROWS) + panel,

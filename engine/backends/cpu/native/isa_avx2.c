@@ -41,11 +41,11 @@ INLINE Ints dot_end(Ints running, Ints start, int bits) {
     return bits <= 4 ? start + (Ints)add_pairs((__m256i)running) : running;
 }
 
-INLINE Ints dot(Ints running, const Words *weights, const int8_t *activations, int bits) {
+INLINE Ints dot(Ints running, const Words *weights, int word_step, const int8_t *activations, int bits) {
     typedef uint16_t Pairs __attribute__((vector_size(32)));
     Pairs pairs = bits <= 4 ? (Pairs)running : (Pairs){0};
     UNROLL for (int word = 0; word < dot_words(bits); word++) {
-        __m256i q = (__m256i)weights[word], values = _mm256_set1_epi32(load_int(activations + 4 * word));
+        __m256i q = (__m256i)weights[word * word_step], values = _mm256_set1_epi32(load_int(activations + 4 * word));
         if (bits == 8) {  // Even one pair could overflow. So move the weights' signs across.
             values = _mm256_sign_epi8(values, q);
             q = _mm256_abs_epi8(q);
@@ -54,6 +54,15 @@ INLINE Ints dot(Ints running, const Words *weights, const int8_t *activations, i
     }
     running = bits <= 4 ? (Ints)pairs : running + (Ints)add_pairs((__m256i)pairs);
     __asm__ volatile("" : "+x"(running));  // Or the compiler adds them as a tree, and spills to do so.
+    return running;
+}
+
+INLINE Ints dot_fine(Ints running, Words weights, const int8_t *evens, const int8_t *odds, int bits) {
+    __m256i q = (__m256i)weights, high = _mm256_srai_epi16(q, 8);
+    __m256i low = bits == 8 ? _mm256_srai_epi16(_mm256_slli_epi16(q, 8), 8) : (__m256i)(weights & 0x00ff00ff);
+    running += (Ints)_mm256_madd_epi16(low, _mm256_set1_epi32(load_int(evens))) +
+               (Ints)_mm256_madd_epi16(high, _mm256_set1_epi32(load_int(odds)));
+    __asm__ volatile("" : "+x"(running));
     return running;
 }
 #define DOT_CENTRES_BYTES true

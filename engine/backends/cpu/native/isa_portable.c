@@ -50,7 +50,7 @@ INLINE Ints dot_begin(Ints start, int bits UNUSED) { return start; }
 INLINE Ints dot_end(Ints running, Ints start UNUSED, int bits UNUSED) { return running; }
 
 // Multiplies in 16 bits, which every vector unit can: first the even bytes of each word, then the odd.
-INLINE Ints dot(Ints sum, const Words *weights, const int8_t *activations, int bits) {
+INLINE Ints dot(Ints sum, const Words *weights, int word_step, const int8_t *activations, int bits) {
     typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
     typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
     int count = dot_words(bits), products_that_fit = least(2 * count, 1 << (8 - bits));
@@ -59,9 +59,19 @@ INLINE Ints dot(Ints sum, const Words *weights, const int8_t *activations, int b
         UNROLL for (int product = first; product < first + products_that_fit; product++) {
             int word = product / 2, odd = product % 2;
             UnsignedShorts values = (UnsignedShorts)((Ints){0} + load_int(activations + 4 * word));
-            pairs += (Shorts)(weights[word] >> 8 * odd & 0x00ff00ff) * ((Shorts)(odd ? values : values << 8) >> 8);
+            Shorts q = (Shorts)(weights[word * word_step] >> 8 * odd & 0x00ff00ff);
+            pairs += q * ((Shorts)(odd ? values : values << 8) >> 8);
         }
         sum += ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+    }
+    return sum;
+}
+
+INLINE Ints dot_fine(Ints sum, Words weights, const int8_t *evens, const int8_t *odds, int bits UNUSED) {
+    UNROLL for (int byte = 0; byte < 4; byte++) {
+        int16_t value;
+        memcpy(&value, (byte % 2 ? odds : evens) + byte / 2 * sizeof value, sizeof value);
+        sum += (Ints)(weights >> 8 * byte & 0xff) * value;
     }
     return sum;
 }

@@ -1,5 +1,5 @@
 // out = W x, for any number of rows and every weight type.
-//   Shapes:  W [out_width, x_width] in panels; x as int8 blocks, or f32 if W is a float type; out f32. No scratch.
+//   Shapes:  W [out_width, x_width] in panels; x as blocks of integers, or f32 for a float W; out f32. No scratch.
 //   Work:    an item is one panel by up to 128 rows. When rows are few it is several panels, from far apart, so that
 //            a thread's items read the matrix in that many straight lines. An output is one lane, and takes its blocks
 //            in column order, so one row and a thousand give the same bits.
@@ -11,17 +11,14 @@
 
 enum { FEW_ROWS = 4 };  // Beyond them the multiplier is slower than memory.
 
-// Until the end, each term is a row of its own.
-INLINE int term_rows(const Op *op, const Step *step) { return live_rows(op, step) * op->terms; }
-
 INLINE int items_per_row_tile(const Op *op, const Step *step) {
     int panels = ceil_div(op->out_width, PANEL_ROWS);
-    int together = term_rows(op, step) <= FEW_ROWS ? tiles_by_type[op->type].most_panels : 1;
+    int together = live_rows(op, step) <= FEW_ROWS ? tiles_by_type[op->type].most_panels : 1;
     return least(panels, ceil_div(panels, together * step->threads) * step->threads);
 }
 
 static int product_items(const Op *op, const Step *step) {
-    return items_per_row_tile(op, step) * ceil_div(term_rows(op, step), TILE_ROWS);
+    return items_per_row_tile(op, step) * ceil_div(live_rows(op, step), TILE_ROWS);
 }
 
 INLINE void write_panel(const Op *op, const Step *step, const Tile *tile, int index) {
@@ -29,11 +26,10 @@ INLINE void write_panel(const Op *op, const Step *step, const Tile *tile, int in
     PanelSums *sums = tile->sums + index * tile->rows;
     int first = (tile->first_panel + index * tile->panel_step) * PANEL_ROWS;
     int count = least(PANEL_ROWS, op->out_width - first);
-    for (int row = 0; row < tile->rows; row += op->terms) {
-        float *out = row_of(step, op->out, op->out_width, (tile->first_row + row) / op->terms) + first;
+    for (int row = 0; row < tile->rows; row++) {
+        float *out = row_of(step, op->out, op->out_width, tile->first_row + row) + first;
         for (int at = 0; at < count; at += LANES) {
             Floats y = load(sums[row] + at);
-            if (op->terms == 2) y += load(sums[row + 1] + at);
             if (bias) y += load_some(bias + first + at, count - at, 0);
             if (op->accumulate) y += load_some(out + at, count - at, 0);
             store_some(out + at, count - at, y);
@@ -43,7 +39,8 @@ INLINE void write_panel(const Op *op, const Step *step, const Tile *tile, int in
 
 static void product(const Op *op, const Step *step, int item) {
     _Alignas(64) PanelSums sums[TILE_ROWS];
-    Tile tile = {resolve(step, op->weight), resolve(step, op->x), term_rows(op, step), op->x_width, .sums = sums};
+    Tile tile = {resolve(step, op->weight), resolve(step, op->x), live_rows(op, step), op->terms, op->x_width,
+                 .sums = sums};
     tile.panel_step = items_per_row_tile(op, step);
     tile.first_panel = item % tile.panel_step;
     tile.panels = ceil_div(ceil_div(op->out_width, PANEL_ROWS) - tile.first_panel, tile.panel_step);

@@ -35,7 +35,7 @@ typedef struct {
     int32_t on_outputs;  // Whether it has a row for each draw, not for each row of the step.
     int32_t accumulate;
     int32_t type;  // Of a matrix: its GGUF id.
-    int32_t terms;  // Of quantised activations: 1, or 2 with their residue.
+    int32_t terms;  // Of quantised activations: 1 for 8 bits, or 2 for 16.
     int32_t x_width, out_width;
     int32_t kv_heads, head_dim;
     int32_t key_bits, value_bits, window_tokens;
@@ -68,7 +68,13 @@ typedef struct {
     float top_p, min_p;
     int32_t first_adjustment, adjustment_count;
     int32_t mask;  // Or -1, if every token is allowed.
+    int32_t wants_logprob;
 } Draw;
+
+typedef struct {
+    int32_t token;
+    float logprob;
+} Pick;
 
 typedef struct {
     int32_t token;
@@ -102,6 +108,7 @@ typedef struct {
 } Step;
 
 // Stored [block of columns][row][term], so that a product walks the rows of one block in a straight line.
+// Two terms are kept as values of 16 bits: the even ones, with the scale and sums, and then the odd.
 typedef struct {
     int8_t values[BLOCK_VALUES];
     float scale, scaled_sum;

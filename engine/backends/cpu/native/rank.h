@@ -5,7 +5,7 @@
 //   Checked: against ops.Rank in the oracle.
 #pragma once
 
-#include "vector.h"
+#include "sample.h"
 
 static void rank(const Op *op, const Step *step, int output) {
     int size = op->x_width, last = op->out_width - 1;
@@ -19,10 +19,7 @@ static void rank(const Op *op, const Step *step, int output) {
         best[place] = (Guess){token, logits[token]};
     }
 
-    float top_logit = best[0].probability;
-    Floats odds = splat(0);
-    for (int at = 0; at < size; at += LANES)
-        odds += exponential(load_some(logits + at, size - at, -INFINITY) - top_logit);
+    float top_logit = best[0].probability, total_odds = total_odds_of(logits, size, top_logit);
     for (int place = 0; place <= last; place++)
-        best[place].probability = expf(best[place].probability - top_logit) / sum_of_lanes(odds);
+        best[place].probability = expf(best[place].probability - top_logit) / total_odds;
 }

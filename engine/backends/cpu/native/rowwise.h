@@ -44,17 +44,18 @@ static void norm(const Op *op, const Step *step, int item) {
         normalise(row_of(step, op->x, width, row), weight, op->scalar, width, row_of(step, op->out, width, row));
 }
 
-INLINE void quantise_block(const float *x, ActivationBlock *block) {
+// Writes the scale and the sums, and leaves the values as whole numbers of at most `largest_value`.
+INLINE void round_block(const float *x, int largest_value, ActivationBlock *block, Ints *values) {
     Floats largest = {0};
     UNROLL for (int at = 0; at < BLOCK_VALUES; at += LANES) largest = larger(magnitude(load(x + at)), largest);
-    float scale = largest_lane(largest) / 127;
+    float scale = largest_lane(largest) / largest_value;
     if (!(scale > 1e-30f)) scale = 0;
     float inverse = scale ? 1 / scale : 0;
     UNROLL for (int half = 0; half < 2; half++) {
         Floats sum = {0};
         UNROLL for (int at = 16 * half; at < 16 * half + 16; at += LANES) {
             Floats rounded = nearest(load(x + at) * inverse);
-            store_bytes(block->values + at, TO(Ints, rounded));
+            values[at / LANES] = TO(Ints, rounded);
             sum += rounded;
         }
         block->half_sums[half] = TO(Ints, splat(sum_of_lanes(sum)))[0];
@@ -63,17 +64,28 @@ INLINE void quantise_block(const float *x, ActivationBlock *block) {
     block->scaled_sum = scale * ((float)block->half_sums[0] + (float)block->half_sums[1]);
 }
 
+INLINE void quantise_block(const float *x, ActivationBlock *block) {
+    Ints values[BLOCK_VALUES / LANES];
+    round_block(x, 127, block, values);
+    UNROLL for (int at = 0; at < BLOCK_VALUES; at += LANES) store_bytes(block->values + at, values[at / LANES]);
+}
+
+static void quantise_finely(const float *x, ActivationBlock pair[2]) {
+    Ints values[BLOCK_VALUES / LANES];
+    round_block(x, 127 * 256, pair, values);
+    for (int at = 0; at < BLOCK_VALUES; at++) {
+        int16_t value = values[at / LANES][at % LANES];
+        memcpy(pair[at % 2].values + at / 2 * sizeof value, &value, sizeof value);
+    }
+}
+
 static void quantise(const Op *op, const Step *step, int item) {
     ActivationBlock *out = resolve(step, op->blocks);
     for (int block = 0; block < op->x_width / BLOCK_VALUES; block++)
         EACH_ROW_OF_RUN(row) {
             const float *x = row_of(step, op->x, op->x_width, row) + block * BLOCK_VALUES;
             ActivationBlock *first = out + ((size_t)block * live_rows(op, step) + row) * op->terms;
-            quantise_block(x, first);
-            if (op->terms == 1) continue;
-            float residue[BLOCK_VALUES];
-            for (int at = 0; at < BLOCK_VALUES; at++) residue[at] = x[at] - first->scale * first->values[at];
-            quantise_block(residue, first + 1);
+            op->terms == 1 ? quantise_block(x, first) : quantise_finely(x, first);
         }
 }
 

@@ -1,5 +1,5 @@
 // One token for each row of logits.
-//   Shapes:  logits and work [draws, vocabulary]; out one i32 for each draw. The logits are left as they are.
+//   Shapes:  logits and work [draws, vocabulary]; out a Pick for each draw. The logits are left as they are.
 //   Work:    an item is a draw. Odds are integers, 2^30 for the likeliest token, so their sums are exact in any order.
 //            Each filter is a floor on the odds, found by bisection: nothing is sorted, and ties stand or fall
 //            together. One random number then picks a token, counting in vocabulary order.
@@ -114,6 +114,23 @@ static void apply_mask(const uint32_t *mask, float *logits, int size) {
     }
 }
 
+// The sum of the odds of all tokens, where the top logit's are 1.
+static float total_odds_of(const float *logits, int size, float top_logit) {
+    Floats total = {0};
+    for (int first = 0; first < size; first += STRETCH_TOKENS) {  // In two levels, so that small odds are not lost.
+        Floats part = {0};
+        UNROLL for (int at = first; at < first + STRETCH_TOKENS; at += LANES)
+            if (at < size) part += exponential(load_some(logits + at, size - at, -INFINITY) - top_logit);
+        total += part;
+    }
+    return sum_of_lanes(total);
+}
+
+static float logprob_of(const float *logits, int size, int token) {
+    float top_logit = logits[likeliest(logits, size)];
+    return logits[token] - top_logit - logf(total_odds_of(logits, size, top_logit));
+}
+
 static void sample(const Op *op, const Step *step, int output) {
     const Draw *draw = &step->draws[output];
     int size = op->x_width;
@@ -126,6 +143,7 @@ static void sample(const Op *op, const Step *step, int output) {
         logits[adjustment.token] = penalised + adjustment.shift;
     }
     if (draw->mask >= 0) apply_mask(step->masks + (size_t)draw->mask * ceil_div(size, 32), logits, size);
-    int32_t *picks = resolve(step, op->out);
-    picks[output] = draw_token(draw, step->rows[draw->row].position, logits, work, size);
+    int token = draw_token(draw, step->rows[draw->row].position, logits, work, size);
+    Pick *picks = resolve(step, op->out);
+    picks[output] = (Pick){token, draw->wants_logprob ? logprob_of(row_of(step, op->x, size, output), size, token) : 0};
 }

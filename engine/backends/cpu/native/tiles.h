@@ -17,15 +17,19 @@ typedef float PanelSums[PANEL_ROWS];
 typedef struct {
     const uint8_t *weights;  // The whole matrix, until the type's function finds the tile's place in it.
     const void *x;           // Likewise.
-    int x_rows, columns;
+    int x_rows, terms, columns;
     int first_row, rows;
     int first_panel, panels, panel_step;
     PanelSums *sums;  // [panels][rows]
 } Tile;
 
-typedef void Meeting(const Group *, const ActivationBlock *, int rows, Floats *sums);
+typedef void Meeting(const Group *, const Words *, const ActivationBlock *, int rows, Floats *sums);
 
 INLINE int groups_of(Format format) { return format.block_weights / BLOCK_VALUES; }
+
+INLINE const ActivationBlock *blocks_of(Tile tile, int group) {
+    return (const ActivationBlock *)tile.x + group * tile.x_rows * tile.terms;
+}
 
 // Each decoding of a group by a vector fetches one share of the panel's next block.
 INLINE void fetch_share(Format format, const uint8_t *block, int share) {
@@ -39,7 +43,7 @@ INLINE void fetch_share(Format format, const uint8_t *block, int share) {
     UNROLL for (int index = base; index < base + format.unrolled_groups; index++)
 
 // For one row or two, weights go from the decoder straight to the multiplier. Panels take turns of about a kilobyte.
-INLINE void block_by_few_rows(Tile tile, Format format, Decoder decode, size_t step_bytes, int rows) {
+INLINE void block_by_few_rows(Tile tile, Format format, Decoder decode, size_t step_bytes, int rows, int terms) {
     int turn_vectors = format.block_bytes < LONG_BLOCK_BYTES ? PANEL_VECTORS : 1;
     NO_UNROLL for (int first = 0; first < PANEL_VECTORS; first += turn_vectors)
     NO_UNROLL for (int panel = 0; panel < tile.panels; panel++)
@@ -51,29 +55,32 @@ INLINE void block_by_few_rows(Tile tile, Format format, Decoder decode, size_t s
             if (index % 2 == 0 || format.unrolled_groups == 1) FORGET_LOADS;
             fetch_share(format, block, v * groups_of(format) + index);
             Group group = centred(format, decode((Block){block, v * LANES}, index));
-            meet(format, &group, 1, (const ActivationBlock *)tile.x + index * tile.x_rows, rows, sums);
+            meet(format, (Decoded){&group, group.q, 1, 1}, blocks_of(tile, index), rows, terms, sums);
         }
         UNROLL for (int row = 0; row < rows; row++) held[row * PANEL_VECTORS] = sums[row * PANEL_VECTORS];
     }
 }
 
-// Weights are decoded once, into the first-level cache, which leaves the registers to the sums.
+// Weights are decoded once, into the first-level cache, which leaves the registers to the sums. Where signed bytes are
+// wanted, those of Q8_0 are met where they lie.
 INLINE void block_by_rows(Tile tile, Format format, Decoder decode, size_t step_bytes, Meeting meeting) {
+    bool in_place = DOT_CENTRES_BYTES && decode == decode_q8_0;
     EACH_GROUP(index)
     NO_UNROLL for (int panel = 0; panel < tile.panels; panel++) {
         const uint8_t *block = tile.weights + panel * step_bytes;
         Group decoded[PANEL_VECTORS];
+        Words q[8 * PANEL_VECTORS];
         NO_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
             fetch_share(format, block, index * PANEL_VECTORS + v);
             Group group = centred(format, decode((Block){block, v * LANES}, index));
-            UNROLL for (int word = 0; word < 8; word++) decoded[v].q[word] = group.q[word];
+            if (!in_place) UNROLL for (int word = 0; word < 8; word++) q[word * PANEL_VECTORS + v] = group.q[word];
             UNROLL for (int run = 0; run <= format.scale_per_half; run++) {
                 decoded[v].scale[run] = group.scale[run];
                 if (format.has_offset) decoded[v].offset[run] = group.offset[run];
             }
         }
-        const ActivationBlock *x = (const ActivationBlock *)tile.x + index * tile.x_rows;
-        meeting(decoded, x, tile.rows, (Floats *)tile.sums[panel * tile.rows]);
+        const Words *words = in_place ? (const Words *)(block + format.halves_to * PANEL_ROWS) : q;
+        meeting(decoded, words, blocks_of(tile, index), tile.rows, (Floats *)tile.sums[panel * tile.rows]);
     }
 }
 #undef EACH_GROUP
@@ -81,16 +88,18 @@ INLINE void block_by_rows(Tile tile, Format format, Decoder decode, size_t step_
 INLINE void quantised_tile(Tile tile, Format format, Decoder decode, Meeting meeting) {
     size_t step_bytes = tile.panel_step * panel_bytes(format, tile.columns);
     tile.weights += tile.first_panel * panel_bytes(format, tile.columns);
-    tile.x = (const ActivationBlock *)tile.x + tile.first_row;
+    tile.x = (const ActivationBlock *)tile.x + tile.first_row * tile.terms;
     for (int column = 0; column < tile.columns; column += format.block_weights) {
-        if (tile.rows == 1)
-            block_by_few_rows(tile, format, decode, step_bytes, 1);
-        else if (tile.rows == 2)
-            block_by_few_rows(tile, format, decode, step_bytes, 2);
+        if (tile.rows == 1 && tile.terms == 1)
+            block_by_few_rows(tile, format, decode, step_bytes, 1, 1);
+        else if (tile.rows == 2 && tile.terms == 1)
+            block_by_few_rows(tile, format, decode, step_bytes, 2, 1);
+        else if (tile.rows == 1)
+            block_by_few_rows(tile, format, decode, step_bytes, 1, 2);
         else
             block_by_rows(tile, format, decode, step_bytes, meeting);
         tile.weights += format.block_bytes * PANEL_ROWS;
-        tile.x = (const ActivationBlock *)tile.x + groups_of(format) * tile.x_rows;
+        tile.x = blocks_of(tile, groups_of(format));
     }
 }
 
@@ -109,11 +118,18 @@ INLINE void float_tile(Tile tile, Format format, FloatDecoder decode) {
         }
 }
 
-#define DEFINE_QUANTISED(name, id, ...)                                                                          \
-    static OUT_OF_LINE void meet_##name(const Group *groups, const ActivationBlock *x, int rows, Floats *sums) { \
-        meet_rows((Format){__VA_ARGS__}, groups, x, rows, sums);                                                 \
-    }                                                                                                            \
-    static void tile_##name(Tile tile) { quantised_tile(tile, (Format){__VA_ARGS__}, decode_##name, meet_##name); }
+#define DEFINE_MEETING(name, terms, ...)                                                                  \
+    static OUT_OF_LINE void name(const Group *groups, const Words *q, const ActivationBlock *x, int rows, \
+                                 Floats *sums) {                                                          \
+        meet_rows((Format){__VA_ARGS__}, groups, q, x, rows, terms, sums);                                \
+    }
+#define DEFINE_QUANTISED(name, id, ...)                                      \
+    DEFINE_MEETING(meet_##name, 1, __VA_ARGS__)                              \
+    DEFINE_MEETING(meet_fine_##name, 2, __VA_ARGS__)                         \
+    static void tile_##name(Tile tile) {                                     \
+        Meeting *meeting = tile.terms == 1 ? meet_##name : meet_fine_##name; \
+        quantised_tile(tile, (Format){__VA_ARGS__}, decode_##name, meeting); \
+    }
 #define DEFINE_FLOAT(name, id, ...) \
     static void tile_##name(Tile tile) { float_tile(tile, (Format){__VA_ARGS__}, decode_##name); }
 QUANTISED_TYPES(DEFINE_QUANTISED)

@@ -30,8 +30,11 @@ INLINE void store_bytes(int8_t *target, Ints x);  // One from each lane.
 // Where DOT_CENTRES_BYTES is set, weights of 8 bits are signed instead.
 INLINE int dot_words(int bits);  // How many each call of `dot` takes: 1, 2 or 4.
 INLINE Ints dot_begin(Ints start, int bits);
-INLINE Ints dot(Ints running, const Words *weights, const int8_t *activations, int bits);
+INLINE Ints dot(Ints running, const Words *weights, int word_step, const int8_t *activations, int bits);
 INLINE Ints dot_end(Ints running, Ints start, int bits);
+
+// The same for one word of weights and activations of 16 bits: `evens` has the first and third, and `odds` the others.
+INLINE Ints dot_fine(Ints running, Words weights, const int8_t *evens, const int8_t *odds, int bits);
 
 #define TO(type, vector) __builtin_convertvector(vector, type)
 #define DEFINE_LOAD(name, type)               \

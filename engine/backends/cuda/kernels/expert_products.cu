@@ -32,7 +32,7 @@ DEV void store_tile(const Op& op, const Step* step, const float (&sums)[STRETCHE
         i64 at = (i64)(tile.first + row) * op.out_width + panel * PANEL_ROWS + lane_id();
         if (op.other.lease >= 0) value *= silu(resolve(step, op.other)[at]);
         if (ActivationBlock* blocks = resolve<ActivationBlock>(step, op.blocks))
-            quantise_block(blocks[(i64)tile.first * panels + panel * tile.count + row], value);
+            quantise_block(&blocks[(i64)tile.first * panels + panel * tile.count + row], value);
         else
             resolve(step, op.out)[at] = value;
     }

@@ -1,15 +1,20 @@
 // One token for each row of logits, so that a step returns ids.
-//   Shapes:  logits and work [draws, vocabulary]; out one i32 for each draw. The logits are left as they are.
+//   Shapes:  logits and work [draws, vocabulary]; out a Pick for each draw. The logits are left as they are.
 //   Work:    a block for each draw. Odds are integers, 2^30 for the likeliest token, so their sums are exact in any
 //            order. Each filter is a floor on the odds, found ten bits at a time. A random number then picks a token.
 //            The floors are sought in a shortlist of the highest odds, in shared memory, wherever that holds them.
 //   Limit:   one multiprocessor's path to the cache. The row is read once if the draw is greedy, and else three times.
-//            A floor that lies below the shortlist takes three or four passes more.
+//            A floor that lies below the shortlist takes three or four passes more, and a log-probability two.
 //   Checked: against `sample` in the oracle.
 constexpr int BIN_BITS = 10, BINS = 1 << BIN_BITS, SAMPLE_THREADS = BINS, SAMPLE_WARPS = SAMPLE_THREADS / WARP;
 constexpr int CERTAIN_ODDS = 1 << 3 * BIN_BITS;
 constexpr int MOST_LISTED = 4 * SAMPLE_THREADS;
 constexpr float LOWEST_FLOAT = -3.402823466e38f;
+
+struct Pick {
+    int token;
+    float logprob;
+};
 
 // Output number `position` of a SplitMix64 generator, in [0, 1).
 DEV double uniform(u64 seed, int position) {
@@ -148,6 +153,13 @@ DEV void apply_mask(const u32* mask, const float* logits, float* masked, int siz
     __syncthreads();
 }
 
+DEV float logprob_of(const float* logits, int size, int token) {
+    float top_logit, own_top, odds = 0;
+    likeliest(logits, size, top_logit, own_top);
+    for_each<SAMPLE_THREADS>(logits, size, [&](int, float logit) { odds += expf(logit - top_logit); });
+    return logits[token] - top_logit - logf(across_block<SAMPLE_THREADS>(odds, Sum()));
+}
+
 KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
     int output = blockIdx.x, size = op.x_width;
     if (output >= step->draw_count) return;
@@ -178,5 +190,6 @@ KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
         int drawn = token_at(odds, size, floor, uniform(draw.seed, step->rows[draw.row].position));
         if (drawn >= 0) pick = drawn;
     }
-    if (threadIdx.x == 0) resolve<int>(step, op.out)[output] = pick;
+    float logprob = draw.wants_logprob ? logprob_of(row_of(step, op.x, size, output), size, pick) : 0;
+    if (threadIdx.x == 0) resolve<Pick>(step, op.out)[output] = {pick, logprob};
 }

@@ -17,7 +17,7 @@ struct Op {
     int kind, order;
     int on_outputs;  // Whether it has a row for each draw, not for each row of the step.
     int accumulate, type;
-    int terms;  // Of quantised activations: 1, or 2 with their residue.
+    int terms;  // Of quantised activations: 1 for 8 bits, or 2 for 16.
     int x_width, out_width;
     int kv_heads, head_dim;
     int key_bits, value_bits, window_tokens;
@@ -52,6 +52,7 @@ struct Draw {
     float top_p, min_p;
     int first_adjustment, adjustment_count;
     int mask;  // Or -1, if every token is allowed.
+    int wants_logprob;
 };
 
 struct Adjustment {
@@ -132,18 +133,23 @@ template <int THREADS, class T, class Visit> DEV void for_each(const T* values, 
     }
 }
 
-// A whole warp gives a block's values. Returns what the rounding lost.
-DEV float quantise_block(ActivationBlock& block, float value) {
-    float scale = across_lanes(fabsf(value), Largest()) / 127;
-    if (!(scale > 1e-30f)) scale = 0;
-    float rounded = rintf(value * (scale ? 1 / scale : 0));
-    int half_sum = across_lanes<16>((int)rounded, Sum()), other_half = __shfl_xor_sync(ALL_LANES, half_sum, 16);
-    ((signed char*)block.words)[lane_id()] = (int)rounded;
+// In these, a whole warp gives a block's values.
+DEV void store_block(ActivationBlock& block, int value, float scale) {
+    int half_sum = across_lanes<16>(value, Sum()), other_half = __shfl_xor_sync(ALL_LANES, half_sum, 16);
+    ((signed char*)block.words)[lane_id()] = value;
     if (lane_id() == 0) {
         block.scale = scale, block.scaled_sum = scale * (half_sum + other_half);
         block.half_sums[0] = half_sum, block.half_sums[1] = other_half;
     }
-    return value - scale * rounded;
+}
+
+// With two terms the value has 16 bits, and is stored as a block of high bytes and one of low bytes, both signed.
+DEV void quantise_block(ActivationBlock* block, float value, int terms = 1) {
+    float scale = across_lanes(fabsf(value), Largest()) / (terms == 1 ? 127 : 127 * 256);
+    if (!(scale > 1e-30f)) scale = 0;
+    int rounded = rintf(value * (scale ? 1 / scale : 0)), low = (signed char)rounded;
+    if (terms == 2) store_block(*block++, (rounded >> 8) + (low < 0), 256 * scale);
+    store_block(*block, low, scale);
 }
 
 // A whole warp gives 32 consecutive values of a row of `out`, and they are stored as op.blocks asks, if it does.
@@ -151,5 +157,5 @@ DEV void store_quantised(const Op& op, const Step* step, int row, int column, fl
     if (op.blocks.lease < 0) return;
     ActivationBlock* block = resolve<ActivationBlock>(step, op.blocks) +
                              ((i64)(column / BLOCK_VALUES) * live_rows(op, step) + row) * op.terms;
-    for (int term = 0; term < op.terms; term++) value = quantise_block(block[term], value);
+    quantise_block(block, value, op.terms);
 }
