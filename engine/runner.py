@@ -17,7 +17,7 @@ from engine.memory.ledger import Buffer, Item, Lease
 from engine.memory.pool import Holding, MemoryPool
 from engine.models.division import MAIN, Division
 from engine.parallel import for_each
-from engine.programs.batch import Adjustment, Batch, Draw
+from engine.programs.batch import PICK, Adjustment, Batch, Draw
 from engine.programs.operands import PANEL_ROWS, Matrix, Rows, Weight
 from engine.programs.program import Purpose, Shape
 
@@ -118,10 +118,12 @@ class Runner:
 
     def read(self, shape: Shape, result: Rows, rows: range) -> NDArray[Any]:
         """Some rows of a result of the program that has just run."""
-        offset = self.model.program(shape).offsets[result] + rows.start * result.row_bytes
-        raw = self._scratch(self._division.home(shape, result)).read(offset, len(rows) * result.row_bytes)
         dtype: np.dtype[Any] = result.format.value
-        return raw.view(dtype).reshape(len(rows), -1)
+        return self._raw(shape, result, rows).view(dtype).reshape(len(rows), -1)
+
+    def picks(self, shape: Shape, count: int) -> list[tuple[int, float]]:
+        """The tokens that the program has just drawn, each with its log-probability."""
+        return list(PICK.iter_unpack(self._raw(shape, self.model.picks, range(count)).data)) if count else []
 
     def write(self, shape: Shape, rows: Rows, values: NDArray[np.float32]) -> None:
         """An input of the program that is about to run."""
@@ -138,6 +140,10 @@ class Runner:
             pool.release_weights()
             pool.release_standing()
             device.close()
+
+    def _raw(self, shape: Shape, result: Rows, rows: range) -> NDArray[np.uint8]:
+        offset = self.model.program(shape).offsets[result] + rows.start * result.row_bytes
+        return self._scratch(self._division.home(shape, result)).read(offset, len(rows) * result.row_bytes)
 
     def _scratch(self, site: int) -> Buffer:
         scratch = self._pools[site].scratch

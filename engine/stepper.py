@@ -27,7 +27,7 @@ class Stepper:
         self._runner.run(shape, batches)
 
         draws, runs = batches[MAIN].draws, dict(zip(step.rows, batches[MAIN].runs, strict=True))
-        drawn = self._runner.read(shape, self._model.picks, range(len(draws)))[:, 0].tolist() if draws else []
+        drawn = self._runner.picks(shape, len(draws))
         tokens = [token for token, _ in drawn]
         output_of = {draw.row: output for output, draw in enumerate(draws)}
         lines: dict[Job, Sequence[int]] = {  # In a step with trees, every row is an output.

@@ -24,16 +24,13 @@ class Bindings:
     weights: Mapping[int, Buffer]  # By the group's index in the model. Another device may have some of them.
     inputs: Buffer | None = None  # Where the batch is copied to, on a device that cannot read the host's memory.
 
-    def addresses(self) -> NDArray[np.uint64]:
-        """The table that operands are resolved through: the scratch, and then each group."""
-        return self._addresses
-
     @cached_property
-    def _addresses(self) -> NDArray[np.uint64]:
+    def addresses(self) -> bytes:
+        """The table that operands are resolved through: the scratch, and then each group."""
         table = [self.scratch.address] + [0] * (max(self.weights, default=-1) + 1)
         for index, buffer in self.weights.items():
             table[1 + index] = buffer.address
-        return np.array(table, np.uint64)
+        return np.array(table, np.uint64).tobytes()
 
 
 class Device(Protocol):

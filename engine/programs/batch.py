@@ -1,12 +1,13 @@
 """What changes from one step to the next. The record layouts are shared with the kernels."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, starmap
+from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.constraint import Mask
 from engine.memory.ledger import Lease
@@ -59,9 +60,8 @@ class Adjustment(NamedTuple):
     shift: float
 
 
-ROW = np.dtype([(name, "i4") for name in Row._fields])
-RUN = np.dtype(list(zip(Run._fields, ["i4"] * 8 + ["u8"], strict=True)), align=True)
-DRAW = np.dtype(list(zip(Draw._fields, ["u8", "i4", "f4", "i4", "f4", "f4", *["i4"] * 4], strict=True)), align=True)
+# Every step packs or unpacks these, at a time when NumPy's code has long left the processor's caches.
+ROW, RUN, DRAW, PICK = Struct("6i"), Struct("8iQ"), Struct("Qififf4i0Q"), Struct("if")
 ADJUSTMENT = np.dtype(list(zip(Adjustment._fields, ["i4", "f4", "f4"], strict=True)))
 
 
@@ -132,8 +132,18 @@ class Batch:
             return self.visits[run.first_visit : run.first_visit + run.visits]
         return range(run.first_row, run.first_row + run.visits)
 
-    def packed_runs(self) -> NDArray[np.void]:
-        return np.array([(*run[:-1], run.recurrent.buffer.address if run.recurrent else 0) for run in self.runs], RUN)
+    def packed(self) -> tuple[bytes, ...]:
+        """Each list as an array, in the order of the kernels' Step."""
+        runs = [RUN.pack(*run[:-1], run.recurrent.buffer.address if run.recurrent else 0) for run in self.runs]
+        return (
+            b"".join(starmap(ROW.pack, self.rows)),
+            b"".join(runs),
+            array("i", self.visits).tobytes() if self.visits else b"",
+            b"".join(starmap(DRAW.pack, self.draws)),
+            array("Q", [page.address for page in self.pages]).tobytes(),
+            np.array(self.adjustments, ADJUSTMENT).tobytes() if self.adjustments else b"",
+            np.array(self.masks, np.uint32).tobytes() if self.masks else b"",
+        )
 
 
 def line_to(node: int, parents: Sequence[int]) -> list[int]:

@@ -16,7 +16,7 @@ INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # Fastest first.
 
 class Step(ctypes.Structure):
     _fields_ = (
-        *((name, c_char_p) for name in ("leases", "pages", "rows", "runs", "visits", "draws", "adjustments", "masks")),
+        *((name, c_char_p) for name in ("leases", "rows", "runs", "visits", "draws", "pages", "adjustments", "masks")),
         *((name, c_int32) for name in ("row_count", "run_count", "draw_count", "threads")),
         ("commons", c_void_p),
     )

@@ -3,21 +3,21 @@
 import ctypes
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import psutil
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from engine.backends.cpu import abi
 from engine.backends.cpu.lowering import lower
 from engine.backends.device import Bindings, HostDevice
 from engine.errors import StartupError
 from engine.memory.ledger import Buffer
-from engine.programs.batch import ADJUSTMENT, DRAW, ROW, Batch
+from engine.programs.batch import Batch
 from engine.programs.operands import Matrix, Weight
 from engine.programs.program import Program
 
@@ -39,10 +39,6 @@ def _quota_cores(root: Path) -> int | None:
             )
             return max(quota_us // period_us, 1) if quota_us > 0 else None
     return None
-
-
-def _packed(values: Sequence[object], dtype: DTypeLike) -> bytes:
-    return np.array(values, dtype).tobytes() if values else b""
 
 
 class CpuDevice(HostDevice):
@@ -76,20 +72,8 @@ class CpuDevice(HostDevice):
     def run(self, program: Program, bindings: Bindings, batch: Batch) -> float:
         assert len(batch.rows) <= program.shape.rows and len(batch.draws) <= program.shape.outputs
         if not program.resumes:
-            self._step = abi.Step(  # It keeps the bytes that it points to.
-                bindings.addresses().tobytes(),
-                _packed([page.address for page in batch.pages], np.uintp),
-                _packed(batch.rows, ROW),
-                batch.packed_runs().tobytes(),
-                _packed(batch.visits, np.int32),
-                _packed(batch.draws, DRAW),
-                _packed(batch.adjustments, ADJUSTMENT),
-                _packed(batch.masks, np.uint32),
-                len(batch.rows),
-                len(batch.runs),
-                len(batch.draws),
-                self._threads,
-            )
+            counts = len(batch.rows), len(batch.runs), len(batch.draws), self._threads
+            self._step = abi.Step(bindings.addresses, *batch.packed(), *counts)  # It keeps the bytes that it points to.
         records, started_s = self._lowered(program), time.monotonic()
         if not self._library.pool_run(self._pool, records, len(records), self._step):
             raise InterruptedError

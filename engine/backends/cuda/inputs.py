@@ -1,16 +1,11 @@
 """All that changes from one replay of a graph to the next, packed as the Step of kernels/step.cuh."""
 
 import struct
-from array import array
-from collections.abc import Sequence
-
-import numpy as np
-from numpy.typing import DTypeLike
 
 from engine.backends.cuda.driver import Card
 from engine.backends.cuda.footprint import INPUT_BYTES
 from engine.backends.device import Bindings
-from engine.programs.batch import ADJUSTMENT, DRAW, ROW, Batch
+from engine.programs.batch import Batch
 
 STEP = struct.Struct("7Q4i")
 ALIGNMENT_BYTES = 16
@@ -27,16 +22,7 @@ class Inputs:
         What does not fit the lease (the masks of a wide tree, say) is read by the kernels from pinned memory.
         """
         assert bindings.inputs is not None
-        leases = bindings.addresses().tobytes()
-        sections = (
-            _packed(batch.rows, ROW),
-            batch.packed_runs().tobytes(),
-            _packed(batch.visits, np.int32),
-            _packed(batch.draws, DRAW),
-            array("Q", [page.address for page in batch.pages]).tobytes(),
-            _packed(batch.adjustments, ADJUSTMENT),
-            _packed(batch.masks, np.uint32),
-        )
+        leases, sections = bindings.addresses, batch.packed()
         most_bytes = STEP.size + len(leases) + sum(map(len, sections)) + ALIGNMENT_BYTES * len(sections)
         if most_bytes > self._pinned.bytes.size:
             self._pinned = self._card.pin(2 * most_bytes)
@@ -47,13 +33,10 @@ class Inputs:
         for section in sections:
             start = end + -end % ALIGNMENT_BYTES
             end = start + len(section)
-            packed[start:end] = section
+            if section:
+                packed[start:end] = section
             if end <= INPUT_BYTES:
                 copied_bytes = end
             addresses.append((on_card if end <= INPUT_BYTES else on_host) + start)
         STEP.pack_into(packed, 0, *addresses, len(batch.rows), len(batch.runs), len(batch.draws), 0)
         self._card.copy(on_card, on_host, copied_bytes)
-
-
-def _packed(items: Sequence[object], dtype: DTypeLike) -> bytes:
-    return np.array(items, dtype).tobytes() if len(items) else b""

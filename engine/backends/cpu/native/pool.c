@@ -19,6 +19,7 @@
 enum {
     SPIN_NS = 100 * 1000,    // Longer than most waits, unless the thread that is awaited has lost its core.
     LINGER_NS = 500 * 1000,  // Longer than the gap between two steps, so that a stream pays for no wake-ups.
+    SLIGHT_ROWS = 8,
     STACK_BYTES = 1 << 20,
 };
 
@@ -219,6 +220,12 @@ EXPORT Pool *pool_open(const Kernel *kernels, int threads) {
 // From any thread. Every item from now on is skipped.
 EXPORT void pool_abandon(Pool *pool) { pool->abandoned = true; }
 
+// A card's decode step leaves the host only a few rows to embed, which takes less time than waking a thread.
+static bool is_slight(const Op *ops, int op_count, const Step *step) {
+    while (op_count && (ops[op_count - 1].kind == EMBED || ops[op_count - 1].kind == ANGLES)) op_count--;
+    return !op_count && step->row_count <= SLIGHT_ROWS;
+}
+
 // Returns whether the whole program ran.
 EXPORT bool pool_run(Pool *pool, const Op *ops, int op_count, const Step *step) {
     pool->ops = ops, pool->ops_end = ops + op_count;
@@ -226,7 +233,7 @@ EXPORT bool pool_run(Pool *pool, const Op *ops, int op_count, const Step *step) 
     for (int index = 0; index < pool->thread_count; index++) pool->threads[index].next_item = 0;
     pool->done = 0;
     pool->open = true;
-    start_round(pool);
+    if (!is_slight(ops, op_count, step)) start_round(pool);
     await_done(pool, work(pool, 0));
     pool->open = false;
     while (pool->joined) sched_yield();

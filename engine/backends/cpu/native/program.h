@@ -96,11 +96,11 @@ typedef struct {
 
 typedef struct {
     uint8_t *const *leases;
-    uint8_t *const *pages;
     const Row *rows;
     const Run *runs;
     const int32_t *visits;
     const Draw *draws;
+    uint8_t *const *pages;
     const Adjustment *adjustments;
     const uint32_t *masks;  // Each has a bit for every token, in whole words.
     int32_t row_count, run_count, draw_count, threads;
