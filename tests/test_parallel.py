@@ -1,3 +1,4 @@
+import signal
 import threading
 
 import pytest
@@ -24,6 +25,27 @@ def test_a_failure_is_raised_only_when_no_thread_is_left_at_work():
     with pytest.raises(MemoryError):
         for_each(work, range(100), threads=2)
     assert len(done) == 1 and set(threading.enumerate()) <= set(before)
+
+
+def test_ctrl_c_is_raised_only_when_no_thread_is_left_at_work():
+    together, done = threading.Barrier(2, timeout=30), []
+
+    def work(item):
+        together.wait()
+        if threading.current_thread() is not threading.main_thread():
+            for _ in range(2):
+                threading.Event().wait(0.05)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            threading.Event().wait(0.05)
+            done.append(item)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            for_each(work, range(2), threads=2)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert done
 
 
 def test_the_caller_does_it_all_if_no_thread_will_start(monkeypatch):
