@@ -153,11 +153,17 @@ DEV void apply_mask(const u32* mask, const float* logits, float* masked, int siz
     __syncthreads();
 }
 
-DEV float logprob_of(const float* logits, int size, int token) {
-    float top_logit, own_top, odds = 0;
-    likeliest(logits, size, top_logit, own_top);
+// What turns a row's logits into log-probabilities, when taken away in this order.
+struct Normaliser {
+    float top_logit, log_odds;
+};
+
+DEV Normaliser normaliser_of(const float* logits, int size) {
+    float own_top = minus_infinity(), odds = 0;
+    for_each<SAMPLE_THREADS>(logits, size, [&](int, float logit) { own_top = fmaxf(own_top, logit); });
+    float top_logit = across_block<SAMPLE_THREADS>(own_top, Largest());
     for_each<SAMPLE_THREADS>(logits, size, [&](int, float logit) { odds += expf(logit - top_logit); });
-    return logits[token] - top_logit - logf(across_block<SAMPLE_THREADS>(odds, Sum()));
+    return {top_logit, logf(across_block<SAMPLE_THREADS>(odds, Sum()))};
 }
 
 KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
@@ -165,6 +171,11 @@ KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
     if (output >= step->draw_count) return;
     const Draw& draw = step->draws[output];  // A copy would take more registers than there are.
     float *logits = row_of(step, op.x, size, output), *work = row_of(step, op.other, size, output);
+    __shared__ Normaliser normaliser;  // The first thread's alone, which has no registers to keep it in.
+    if (draw.wants_logprob) {
+        Normaliser found = normaliser_of(logits, size);
+        if (threadIdx.x == 0) normaliser = found;
+    }
     if (draw.adjustment_count) {
         for_each<SAMPLE_THREADS>(logits, size, [&](int token, float logit) { work[token] = logit; });
         logits = work;
@@ -190,6 +201,8 @@ KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
         int drawn = token_at(odds, size, floor, uniform(draw.seed, step->rows[draw.row].position));
         if (drawn >= 0) pick = drawn;
     }
-    float logprob = draw.wants_logprob ? logprob_of(row_of(step, op.x, size, output), size, pick) : 0;
-    if (threadIdx.x == 0) resolve<Pick>(step, op.out)[output] = {pick, logprob};
+    if (threadIdx.x) return;
+    float logit = row_of(step, op.x, size, output)[pick];
+    float logprob = draw.wants_logprob ? logit - normaliser.top_logit - normaliser.log_odds : 0;
+    resolve<Pick>(step, op.out)[output] = {pick, logprob};
 }
