@@ -15,10 +15,10 @@ Record = Mapping[str, Any]  # One event, with its name under `event`.
 
 
 class _StandardError:
-    _lock = RLock()  # Text streams are not safe to share among threads.
+    lock = RLock()  # Text streams are not safe to share among threads.
 
     def write(self, line: str) -> None:
-        with self._lock, suppress(OSError):  # A closed pipe or a full disk must not end anyone's answer.
+        with self.lock, suppress(OSError):  # A closed pipe or a full disk must not end anyone's answer.
             sys.stderr.write(f"{line}\n")
             sys.stderr.flush()
 
@@ -58,6 +58,7 @@ def configure_logs(log_format: Literal["console", "json"], listener: Callable[[R
     )
 
     handler = logging.StreamHandler(sys.stderr)
+    handler.lock = _StandardError.lock
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[*stamps, structlog.stdlib.add_logger_name],
