@@ -24,7 +24,9 @@ def tune(division: Division, pools: Sequence[MemoryPool], devices: Sequence[Devi
         return runner.bindings(site)
 
     for site, device in enumerate(devices):
+        peak_bytes = pools[site].ledger.peak_bytes
         try:
             device.tune(partial(programs, site), partial(lend, site))
         finally:
             pools[site].release_scratch()
+            pools[site].ledger.peak_bytes = peak_bytes  # It is to be that of serving, which `parkade plan` predicts.

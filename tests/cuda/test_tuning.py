@@ -82,12 +82,21 @@ def test_measuring_stays_inside_its_leases_and_returns_them(path, monkeypatch):
         assert {task.rows for task in rig.device.tuner.times_s} == {1, 2, 16, 32, 64, 128, 256, 512}
         assert rig.pool.scratch is None and machine.counts.live_graphs == 0
         assert machine.counts.live_bytes == ledger.leased_bytes - ledger.items["graphs"]
+        assert ledger.peak_bytes == ledger.leased_bytes
 
 
 def test_a_second_start_measures_nothing_and_chooses_the_same(path):
     with started(path) as (first, _), started(path) as (second, machine):
         assert first.device.tuner.chosen == second.device.tuner.chosen != {}
-        assert machine.counts.replays == 0 and second.pool.ledger.peak_bytes == second.pool.ledger.leased_bytes
+        assert machine.counts.replays == 0
+
+
+def test_with_no_home_each_start_measures_again(path, monkeypatch):
+    def homeless():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(cache, "root", homeless)
+    assert replays(path) == replays(path) > 0
 
 
 def test_another_driver_compiler_or_kernel_text_measures_again(path, monkeypatch):

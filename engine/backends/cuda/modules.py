@@ -1,5 +1,6 @@
 """The kernels, grouped into modules, so that a model compiles only what it uses."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -51,7 +52,8 @@ class Module:
 
 
 def kernel_texts() -> list[str]:
-    return sorted(file.read_text() for file in (files(__package__) / "kernels").iterdir())
+    folder = files(__package__) / "kernels"
+    return sorted(file.read_text() for file in folder.iterdir() if re.fullmatch(r"\w+\.cuh?", file.name))
 
 
 COMMON = Module(

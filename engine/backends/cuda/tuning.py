@@ -48,7 +48,7 @@ class Tuner:
     def recall(self, task: Task) -> bool:
         """Choose as an earlier start did, if one did."""
         if self._remembered is None:
-            self._remembered = _read(self._path())
+            self._remembered = _read(path) if (path := self._path()) else {}
         for tile in candidates(task.type, task.rows):
             if tile.kernel == self._remembered.get(str(task)):
                 self.chosen[task] = tile
@@ -68,12 +68,14 @@ class Tuner:
 
     def remember(self) -> None:
         """Beside what other models have left there."""
-        if self.times_s:
-            path = self._path()
+        if self.times_s and (path := self._path()):
             _write(path, _read(path) | {str(task): self.chosen[task].kernel for task in self.times_s})
 
-    def _path(self) -> Path:
-        return cache.tiles_path((self._card.name, self._card.versions(), OPTIONS, kernel_texts()))
+    def _path(self) -> Path | None:
+        key = (self._card.name, self._card.versions(), OPTIONS, kernel_texts())
+        with suppress(RuntimeError):  # The user has no home.
+            return cache.tiles_path(key)
+        return None
 
 
 def _read(path: Path) -> dict[str, object]:
