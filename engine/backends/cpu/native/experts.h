@@ -82,8 +82,11 @@ INLINE int items_per_expert_tile(const Op *op, const Step *step) {
     return ceil_div(op->out_width / PANEL_ROWS, step->row_count * together <= TILE_ROWS ? together : 1);
 }
 
+// Tiles are dealt to the threads' shares in turn, or the last share would have all the empty ones.
+INLINE int tiles_per_share(const Op *op, const Step *step) { return ceil_div(most_tiles(op, step), step->threads); }
+
 static int expert_product_items(const Op *op, const Step *step) {
-    return most_tiles(op, step) * items_per_expert_tile(op, step);
+    return tiles_per_share(op, step) * step->threads * items_per_expert_tile(op, step);
 }
 
 INLINE void write_expert_panel(const Op *op, const Step *step, ExpertTile rows, int panel, PanelSums *sums) {
@@ -104,7 +107,10 @@ INLINE void write_expert_panel(const Op *op, const Step *step, ExpertTile rows, 
 
 static void expert_product(const Op *op, const Step *step, int item) {
     int items = items_per_expert_tile(op, step), panel = item % items;
-    ExpertTile rows = ((const Plan *)resolve(step, op->third))[item / items].tile;
+    int place = item / items, share_tiles = tiles_per_share(op, step);
+    int number = place % share_tiles * step->threads + place / share_tiles;
+    if (number >= most_tiles(op, step)) return;
+    ExpertTile rows = ((const Plan *)resolve(step, op->third))[number].tile;
     if (!rows.count) return;
     size_t x_row_bytes = op->terms ? op->x_width / BLOCK_VALUES * sizeof(ActivationBlock) : op->x_width * sizeof(float);
     _Alignas(64) PanelSums sums[TILE_ROWS];
