@@ -12,6 +12,7 @@
 
 #define LANES 8
 #define REGISTERS 16
+#define FETCH_LEVEL 1
 #define KERNELS avx2_kernels
 #include "vector.h"
 

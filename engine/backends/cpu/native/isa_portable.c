@@ -1,6 +1,7 @@
 // The kernels for any little-endian processor, in whatever 128-bit vectors the compiler can find for it.
 #define LANES 4
 #define REGISTERS 16
+#define FETCH_LEVEL 1
 #define KERNELS portable_kernels
 #include "vector.h"
 

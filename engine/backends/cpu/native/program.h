@@ -152,9 +152,6 @@ INLINE float *row_of(const Step *step, Operand operand, int width, int row) {
     return (float *)resolve(step, operand) + (size_t)row * width;
 }
 
-// Any address will do.
-INLINE void fetch_soon(const void *base, intptr_t offset) { __builtin_prefetch((void *)((intptr_t)base + offset)); }
-
 INLINE int live_rows(const Op *op, const Step *step) { return op->on_outputs ? step->draw_count : step->row_count; }
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int greatest(int a, int b) { return a > b ? a : b; }

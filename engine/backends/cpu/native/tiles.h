@@ -9,7 +9,8 @@ enum {
     TILE_ROWS = 128,        // Their sums take 16 KiB, half of the first-level cache.
     DENSE_DEPTH = 128,      // Columns of a float panel that stay in the first-level cache while rows pass by.
     LONG_BLOCK_BYTES = 64,  // Divides the types of 256 weights to a block from the rest.
-    LEAST_AHEAD_BYTES = 1024,
+    LEAST_AHEAD_BYTES = FETCH_LEVEL == 1 ? 1024 : 4096,
+    SHORT_BLOCK_PANELS = FETCH_LEVEL == 1 ? 4 : 2,
 };
 
 typedef float PanelSums[PANEL_ROWS];
@@ -137,7 +138,8 @@ FLOAT_TYPES(DEFINE_FLOAT)
 
 // Memory answers sooner when it is read in several places at once, so a step of few rows takes panels together.
 // Their blocks, and those fetched ahead, must leave room in the first-level cache.
-#define QUANTISED_ENTRY(name, id, weights, bytes, ...) [id] = {tile_##name, bytes < LONG_BLOCK_BYTES ? 4 : 2},
+#define QUANTISED_ENTRY(name, id, weights, bytes, ...) \
+    [id] = {tile_##name, bytes < LONG_BLOCK_BYTES ? SHORT_BLOCK_PANELS : 2},
 #define FLOAT_ENTRY(name, id, ...) [id] = {tile_##name, 1},
 static const struct {
     void (*add_up)(Tile);

@@ -1,5 +1,5 @@
 // Vectors of LANES values, in the compiler's own notation, so that each kernel is written once.
-// An instruction set's file defines LANES, includes this, supplies the primitives, and includes kernels.h.
+// An instruction set's file defines its sizes, includes this, supplies the primitives, and includes kernels.h.
 #pragma once
 
 #include <math.h>
@@ -47,6 +47,11 @@ DEFINE_LOAD(load, Floats)
 DEFINE_LOAD(load_words, Words)
 DEFINE_LOAD(load_halves, Halves)
 DEFINE_LOAD(load_int, int32_t)
+
+// Into the cache of level FETCH_LEVEL. Any address will do.
+INLINE void fetch_soon(const void *base, intptr_t offset) {
+    __builtin_prefetch((void *)((intptr_t)base + offset), 0, 4 - FETCH_LEVEL);
+}
 
 INLINE void store(float *target, Floats x) { memcpy(target, &x, sizeof x); }
 INLINE Floats splat(float value) { return value - (Floats){0}; }
