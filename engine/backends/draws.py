@@ -1,0 +1,38 @@
+"""Computes the random noise that sampling uses, which depends only on the seed, the position and the token.
+
+Sampling uses the Gumbel-max trick: of the tokens that pass the filters, it picks the one with the largest
+`logit / temperature + noise`. That picks each token with its softmax probability. A draft model that adds the same
+noise to its own logits is likely to pick the same token as the target.
+
+The kernels compute the equivalent "exponential race": a token finishes at `exp(-noise) / probability`, and the first
+to finish wins. cpu/native/sample.h and cuda/kernels/sample.cu have the same hash as this file.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def gumbel_noise(seed: int, position: int, tokens: ArrayLike) -> NDArray[np.float64]:
+    """Return standard Gumbel noise for each of `tokens`, in the same shape.
+
+    `position` is that of the row that samples, which is one less than the position that the sampled token gets.
+    """
+    key = _splitmix64(seed, position)
+    bits = np.array(tokens, np.uint32, ndmin=1)
+    bits += key % 2**32
+    bits *= 0x9E3779B1
+    bits ^= bits >> 16
+    bits += key >> 32
+    bits *= 0x21F0AAAD
+    bits ^= bits >> 15
+    bits *= 0x735A2D97
+    bits ^= bits >> 15
+    return -np.log(-np.log1p((bits + 0.5) * -(2.0**-32)))
+
+
+def _splitmix64(seed: int, index: int) -> int:
+    """Return output number `index`, counted from 0, of a SplitMix64 generator with this seed."""
+    state = (int(seed) + (int(index) + 1) * 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    return state ^ state >> 31
