@@ -50,7 +50,7 @@ class Run(NamedTuple):
 
 
 class SamplingRow(NamedTuple):
-    """The sampling settings for one row of logits. The random number depends only on the seed and the position."""
+    """The sampling settings for one row of logits. draws.py says how the seed is used."""
 
     seed: int
     row: int

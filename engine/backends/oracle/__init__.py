@@ -4,6 +4,5 @@ It is not used for serving. Sums are taken in float64, so any difference from it
 """
 
 from engine.backends.oracle.device import OracleDevice, quantise
-from engine.backends.oracle.sampling import uniform
 
-__all__ = ["OracleDevice", "quantise", "uniform"]
+__all__ = ["OracleDevice", "quantise"]

@@ -6,16 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backends.batch import Batch, SamplingRow
+from engine.backends.draws import gumbel_noise
 
 TOP_WEIGHT = 2**30  # The most likely token's weight. Weights are integers, so they sum the same in any order.
-
-
-def uniform(seed: int, position: int) -> float:
-    """Return output number `position` (from 0) of a SplitMix64 generator with this seed, as a float in [0, 1)."""
-    state = (seed + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
-    return ((state ^ state >> 31) >> 11) / 2**53
 
 
 def sample(logits: NDArray[Any], sampling: SamplingRow, batch: Batch) -> tuple[int, float]:
@@ -43,5 +36,6 @@ def _sample_token(logits: NDArray[Any], sampling: SamplingRow, batch: Batch) -> 
         ranked = np.sort(weights)[::-1]
         weights[weights < ranked[np.searchsorted(ranked.cumsum(), sampling.top_p * ranked.sum())]] = 0
     weights[weights < int(sampling.min_p * TOP_WEIGHT)] = 0
-    target = int(uniform(sampling.seed, batch.rows[sampling.row].position) * weights.sum())
-    return int(np.searchsorted(weights.cumsum(), target, side="right"))
+    kept = np.flatnonzero(weights > 0)
+    noise = gumbel_noise(sampling.seed, batch.rows[sampling.row].position, kept)
+    return int(kept[(np.log(weights[kept]) + noise).argmax()] if len(kept) else logits.argmax())

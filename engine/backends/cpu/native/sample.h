@@ -2,8 +2,8 @@
 //   Shapes:  logits and work [outputs, vocabulary]; out a SampledToken for each row. The logits are not changed.
 //   Work:    an item is a row. Each token gets an integer weight, 2^30 for the most likely one, so sums are exact in
 //            any order. Each filter (top-k, top-p, min-p) becomes a floor on the weights, the first two by bisection.
-//            Nothing is sorted, and tied tokens are kept or dropped together. One random number then selects a token,
-//            counting in vocabulary order.
+//            Nothing is sorted, and tied tokens are kept or dropped together. The remaining tokens then race, as
+//            engine/backends/draws.py explains.
 //   Limit:   a few passes over the row, after which bisection continues in a shortlist. A nearly uniform row takes over
 //            30 passes.
 //   Checked: against `sample` in the oracle.
@@ -17,12 +17,19 @@ enum { TOP_WEIGHT = 1 << 30, SHORTLIST_TOKENS = 4096, CHUNK_TOKENS = 64 };
 
 typedef int32_t Weight __attribute__((may_alias));
 
-// Returns output number `position` of a SplitMix64 generator, in [0, 1).
-INLINE double uniform(uint64_t seed, int position) {
+// Returns output number `position` of a SplitMix64 generator, which is the key of that position's random draws.
+INLINE uint64_t key_of(uint64_t seed, int position) {
     uint64_t state = seed + (uint64_t)(position + 1) * 0x9E3779B97F4A7C15;
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9;
     state = (state ^ state >> 27) * 0x94D049BB133111EB;
-    return ((state ^ state >> 31) >> 11) * 0x1p-53;
+    return state ^ state >> 31;
+}
+
+INLINE uint32_t random_bits(uint64_t key, uint32_t token) {
+    uint32_t bits = (token + (uint32_t)key) * 0x9E3779B1u;
+    bits = ((bits ^ bits >> 16) + (uint32_t)(key >> 32)) * 0x21F0AAADu;
+    bits = (bits ^ bits >> 15) * 0x735A2D97u;
+    return bits ^ bits >> 15;
 }
 
 // Returns the first token with the largest logit, ignoring NaNs.
@@ -81,6 +88,33 @@ static int raise_floor(const Weight *weights, int size, int floor, int64_t measu
     return floor;
 }
 
+// Returns when a token finishes the race: an exponential random number, divided by the token's weight.
+static double finish_time(uint64_t key, int token, int weight) {
+    return -log1p((random_bits(key, token) + 0.5) * -0x1p-32) / weight;
+}
+
+// Returns false only if a token cannot finish by `time`. It needs no logarithm, because -log(1 - u) is at least u.
+INLINE int may_finish_by(uint64_t key, int token, int weight, float time) {
+    return (int)(random_bits(key, token) >> 1) <= time * 0x1.001p31f * weight;  // The factor leaves room for rounding.
+}
+
+// Returns the token that finishes first, of `favourite`, which has the top weight, and those from `floor` up.
+static int race(uint64_t key, const Weight *weights, int size, int floor, int favourite) {
+    int winner = favourite;
+    double best_time = finish_time(key, favourite, TOP_WEIGHT);
+    for (int first = 0; first < size; first += CHUNK_TOKENS) {
+        int end = min(first + CHUNK_TOKENS, size), contenders = 0;
+        if (!count_from(weights + first, end - first, floor)) continue;
+        for (int token = first; token < end; token++) contenders += may_finish_by(key, token, weights[token], best_time);
+        for (int token = first; contenders && token < end; token++) {
+            if (weights[token] < floor || !may_finish_by(key, token, weights[token], best_time)) continue;
+            double time = finish_time(key, token, weights[token]);
+            if (time < best_time) best_time = time, winner = token;
+        }
+    }
+    return winner;
+}
+
 // Samples a token from logits that are already adjusted and masked. `work` may be the logits themselves.
 static int sample_token(const SamplingRow *sampling, int position, const float *logits, float *work, int size) {
     int best = argmax(logits, size);
@@ -97,17 +131,7 @@ static int sample_token(const SamplingRow *sampling, int position, const float *
     if (sampling->top_p < 1)
         floor = raise_floor(weights, size, floor, mass_from, (double)sampling->top_p * mass_from(weights, size, floor));
     floor = max(floor, sampling->min_p * (float)TOP_WEIGHT);
-
-    int64_t left = uniform(sampling->seed, position) * mass_from(weights, size, floor);
-    int token = 0;
-    for (; size - token > CHUNK_TOKENS; token += CHUNK_TOKENS) {
-        int64_t mass = mass_from(weights + token, CHUNK_TOKENS, floor);
-        if (mass > left) break;
-        left -= mass;
-    }
-    for (; token < size; token++)
-        if (weights[token] >= floor && (left -= weights[token]) < 0) return token;
-    return best;  // Reached only if the logits are NaN.
+    return race(key_of(sampling->seed, position), weights, size, floor, best);
 }
 
 // Sets the logits of forbidden tokens to -inf. An allowed token stays above them, even if its logit is -inf or NaN.

@@ -3,7 +3,7 @@
 //   Work:    a block for each row. A token's odds are its unnormalised probability as an integer, 2^30 for the
 //            likeliest token, so that sums are exact in any order. Top-k, top-p and min-p each become a cutoff on the
 //            odds. The first two are searched for ten bits at a time, in a shortlist of the highest odds in shared
-//            memory if that holds enough tokens. A random number then selects a token at or above the cutoff.
+//            memory if that holds enough tokens. The tokens from the cutoff up then race (backends/draws.py).
 //   Limit:   one SM's bandwidth to the cache. A row is read once for greedy sampling, and otherwise three times. A
 //            cutoff below the shortlist takes three or four more passes, and a log-probability two more.
 //   Checked: against `sample` in the oracle.
@@ -17,12 +17,20 @@ struct SampledToken {
     float logprob;
 };
 
-// Output number `position` of a SplitMix64 generator, in [0, 1).
-DEV double uniform(u64 seed, int position) {
+// Returns output number `position` of a SplitMix64 generator, which is the key of that position's random draws.
+DEV u64 key_of(u64 seed, int position) {
     u64 state = seed + (u64)(position + 1) * 0x9E3779B97F4A7C15;
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9;
     state = (state ^ state >> 27) * 0x94D049BB133111EB;
-    return ((state ^ state >> 31) >> 11) * 0x1p-53;
+    return state ^ state >> 31;
+}
+
+// Returns a token's random number, which is strictly between 0 and 1.
+DEV float uniform(u64 key, u32 token) {
+    u32 bits = (token + (u32)key) * 0x9E3779B1u;
+    bits = ((bits ^ bits >> 16) + (u32)(key >> 32)) * 0x21F0AAADu;
+    bits = (bits ^ bits >> 15) * 0x735A2D97u;
+    return fminf(((bits ^ bits >> 15) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
 }
 
 // Returns the first token with the largest logit, ignoring NaN. It sets `top_logit` to that logit, and `own_top` to the
@@ -123,30 +131,20 @@ DEV int weigh_and_filter(const SamplingRow& params, const float* logits, int* od
     return raise_cutoff(listed_mass > 0 && listed_mass >= wanted ? shortlist : all, cutoff, true, wanted);
 }
 
-// Returns the token at fraction `share` of the cumulative odds at or above the cutoff, or -1 if there are none.
-// Each warp sums a part of the range, which then narrows to the part that holds the token.
-DEV int token_at(const int* odds, int size, int cutoff, double share) {
-    __shared__ i64 mass_of_part[SAMPLE_WARPS];
-    i64 left = -1;
-    int first = 0, span = size;
-    do {
-        span = ceil_div(span, SAMPLE_WARPS);
-        int start = first + warp_id() * span, end = min(start + span, size);
-        i64 mass = 0;
-#pragma unroll 8
-        for (int token = start + lane_id(); token < end; token += WARP) mass += odds[token] >= cutoff ? odds[token] : 0;
-        mass = warp_reduce(mass, Sum());
-        if (lane_id() == 0) mass_of_part[warp_id()] = mass;
-        __syncthreads();
-        if (left < 0) {  // The first parts cover the whole row.
-            i64 total = warp_reduce(mass_of_part[lane_id()], Sum());
-            if (!total) return -1;
-            left = share * total;
-        }
-        for (int part = 0; left >= mass_of_part[part]; part++) left -= mass_of_part[part], first += span;
-        __syncthreads();
-    } while (span > 1);
-    return first;
+// Returns the token that finishes first, of `favourite`, which has the top odds, and those at or above the cutoff.
+// A token's time is an exponential random number, divided by its odds.
+DEV int race(u64 key, const int* odds, int size, int cutoff, int favourite) {
+    int winner = favourite;
+    float own_time = -log1pf(-uniform(key, favourite)) / CERTAIN_ODDS;
+    for_each<SAMPLE_THREADS>(odds, size, [&](int token, int own) {
+        if (own < cutoff) return;
+        float drawn = uniform(key, token);
+        if (drawn > own_time * own) return;  // Few tokens need the logarithm, because -log(1 - u) is at least u.
+        float time = -log1pf(-drawn) / own;
+        if (time < own_time) own_time = time, winner = token;
+    });
+    float best_time = -block_reduce<SAMPLE_THREADS>(-own_time, Maximum());
+    return -block_reduce<SAMPLE_THREADS>(own_time == best_time ? -winner : -size, Maximum());
 }
 
 // Sets the logits of forbidden tokens to minus infinity. Allowed tokens stay above them, even if a logit is not finite.
@@ -201,10 +199,11 @@ KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
     // The argmax is the result if sampling is greedy, or if the logits are NaN.
     int sampled = argmax(logits, size, top_logit, own_top);
     if (params.temperature >= 1.2e-38f) {
+        __shared__ int favourite;  // There is no register to keep it in.
+        if (threadIdx.x == 0) favourite = sampled;
         int *odds = (int*)work, cutoff = weigh_and_filter(params, logits, odds, size, top_logit, own_top);
         cutoff = max(cutoff, (int)(params.min_p * CERTAIN_ODDS));
-        int drawn = token_at(odds, size, cutoff, uniform(params.seed, step->rows[params.row].position));
-        if (drawn >= 0) sampled = drawn;
+        sampled = race(key_of(params.seed, step->rows[params.row].position), odds, size, cutoff, favourite);
     }
     if (threadIdx.x) return;
     float logit = row_of(step, op.x, size, output)[sampled];

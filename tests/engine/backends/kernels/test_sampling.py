@@ -3,10 +3,12 @@ import pytest
 
 from engine.backends.batch import Adjustment, SamplingRow
 from engine.backends.cuda.footprint import INPUT_BYTES
+from engine.backends.draws import gumbel_noise
 from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Rows
 from engine.protocol.constraint import mask_of
 from testkit.devices import REAL_GPU, is_cuda
+from testkit.statistics import follows
 from testkit.workbench import Weights, beside_oracle, chain, run_on
 
 
@@ -92,6 +94,22 @@ def test_sampled_tokens_follow_the_distribution(device, settings, odds):
     shares = np.array(odds) / sum(odds)
     spread = np.sqrt(draws * shares * (1 - shares))
     assert (np.abs(np.bincount(picks["token"].ravel(), minlength=5) - draws * shares) <= 4 * spread).all()
+
+
+def test_rare_tokens_get_their_share_and_successive_positions_are_independent(device):
+    draws = 600 if is_cuda(device) and not REAL_GPU else 4000
+    odds = np.where(np.arange(1000) % 500, 1.0, 1000)  # Two tokens are likely, and the rest make up a third together.
+    picks = run_on(device, *sampling(np.log(odds), draws))["token"].ravel()
+    assert follows(np.where(picks % 500, picks // 50, 20), [49, *[50] * 9] * 2 + [2000])
+    kinds, shares = np.where(picks % 500, 2, picks // 500), [1000, 1000, 998]
+    assert follows(3 * kinds[::2] + kinds[1::2], np.outer(shares, shares).ravel())
+
+
+def test_the_sampled_token_is_the_one_that_gumbel_noise_predicts(device):
+    logits = 2 * Weights().normal(8, 20_000)
+    picks = run_on(device, *sampling(logits, 8, seeds=[9] * 8, temperature=0.7))["token"].ravel()
+    noisy = [row / 0.7 + gumbel_noise(9, position, range(20_000)) for position, row in enumerate(logits)]
+    np.testing.assert_array_equal(picks, np.argmax(noisy, axis=1))
 
 
 def test_a_sampled_token_depends_on_both_seed_and_position(device):
