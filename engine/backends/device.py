@@ -46,7 +46,8 @@ class Bindings:
 class Device(Protocol):
     """A backend that allocates memory, holds weights and runs programs.
 
-    Work happens in the order of the calls, and `run` returns only once it has completed. Any call may raise DeviceLost.
+    Work happens in the order of the calls, but a card only queues it. Reading or freeing a buffer waits for all that is
+    queued. Any call may raise DeviceLost.
     """
 
     @property
@@ -113,12 +114,28 @@ class Device(Protocol):
         """
 
     def run(self, program: Program, bindings: Bindings, batch: Batch) -> float | None:
-        """Run a program on a batch, and wait for it to complete.
+        """Run a program on a batch, or queue it. The batch and the bindings are copied before this returns.
 
         This writes the scratch and the batch's KV slots. It also advances recurrent state, so it must not be repeated.
         If `program.resumes`, an earlier part of the same step has run on this device, which may reuse that call's batch
-        and bindings instead of these. Return the seconds that the kernels took, or None if the caller should time the
-        whole call.
+        and bindings instead of these. Return the seconds that the kernels took, or None if the caller should time this
+        call and its own wait.
+        """
+
+    def wait(self) -> None:
+        """Block until all queued work has completed."""
+
+    def read_later(self, buffer: Buffer, offset: int, nbytes: int) -> Callable[[], NDArray[np.uint8]]:
+        """Queue a copy of a range of `buffer` to the host, and return a function that waits for it and returns it.
+
+        One wait serves all the copies queued by then. The buffer may be changed or freed as soon as this returns.
+        """
+
+    def leave_running(self) -> None:
+        """Declare that the step ends without waiting for the queued programs.
+
+        Moves of cached state will wait for them. If they fail, however they do, a later call raises DeviceLost, because
+        by then what they wrote may be in the prefix cache.
         """
 
     def abandon(self) -> None:
@@ -163,3 +180,13 @@ class HostDevice:
     def fetch(self, buffer: Buffer, offset: int, source: Buffer, source_offset: int, nbytes: int) -> Callable[[], None]:
         buffer.copy_from(offset, source, source_offset, nbytes)
         return lambda: None
+
+    def wait(self) -> None:
+        """Do nothing, since nothing is ever queued."""
+
+    def read_later(self, buffer: Buffer, offset: int, nbytes: int) -> Callable[[], NDArray[np.uint8]]:
+        data = buffer.read(offset, nbytes)
+        return lambda: data
+
+    def leave_running(self) -> None:
+        """Do nothing, since nothing is ever queued."""

@@ -57,6 +57,7 @@ class Runner:
         # By site, with the count of changes at which each was built.
         self._bindings: dict[int, tuple[int, Bindings]] = {}
         self.device_s = 0.0  # The total time that the devices have spent running programs.
+        self._queued_at_s: float | None = None  # When the program began whose results are about to be waited for.
 
     def load(self, advance: Callable[[int], object] = lambda nbytes: None) -> None:
         """Lease and allocate the weights and each device's permanent buffers, and load the weights from the file.
@@ -186,10 +187,16 @@ class Runner:
         With `followup`, run instead the second program, which writes state for the accepted tokens. The devices' time
         is added to `device_s`. If memory runs out once recurrent state may have advanced, raise StateSpoiled, a
         MemoryError after which the step must not be retried.
+
+        A card is not waited for if the program has output rows, since reading them waits. Nor is it after the target's
+        followup, which runs on while the host prepares the next step, and whose time is therefore not counted.
         """
         segments = self._partition.segments(shape, followup=followup)
         has_advanced = followup and shape.purpose is Purpose.PLAIN and self.model.recurrent_bytes > 0
         live = Shape(len(batches[MAIN].rows), len(batches[MAIN].sampling_rows))
+        is_left_running = followup and shape.purpose is not Purpose.DRAFT
+        unawaited = segments[-1] if segments and (live.outputs or is_left_running) else None
+        self._queued_at_s = None
         try:
             if not followup and self._partition.uses_expert_cache(shape):
                 self._expert_copies.refill_caches()
@@ -200,11 +207,19 @@ class Runner:
                 for rows, source in segment.imports.items():
                     offset, nbytes = program.offsets[rows], live.rows_of(rows) * rows.row_bytes
                     self._devices[site].copy_in(bindings[site].scratch, bindings[source].scratch, offset, nbytes)
-                started_s = time.monotonic()
+                device, started_s = self._devices[site], time.monotonic()
                 with stream.using(segment.streamed) if stream and segment.streamed else nullcontext():
-                    kernels_s = self._devices[site].run(program, bindings[site], batches[site])
+                    kernels_s = device.run(program, bindings[site], batches[site])
                     has_advanced |= any(run.advances and run.recurrent for run in batches[site].runs)
-                self.device_s += kernels_s or time.monotonic() - started_s
+                    if kernels_s is not None:
+                        self.device_s += kernels_s
+                    elif segment is not unawaited or segment.streamed:
+                        device.wait()
+                        self.device_s += time.monotonic() - started_s
+                    elif is_left_running:
+                        device.leave_running()
+                    else:
+                        self._queued_at_s = started_s
                 if segment.misses:
                     self._count_expert_uses(segment, live.rows)
         except MemoryError as error:
@@ -216,27 +231,33 @@ class Runner:
             raise
 
     def read(self, shape: Shape, result: Rows, rows: range) -> NDArray[Any]:
-        """Return a copy of some rows of a result of the program that has just run, as [rows, values]."""
+        """Return a copy of some rows of a result of the last program, as [rows, values]."""
+        return self.read_later(shape, result, rows)()
+
+    def read_later(self, shape: Shape, result: Rows, rows: range) -> Callable[[], NDArray[Any]]:
+        """Begin a `read`, and return a function that finishes it, even in a later step.
+
+        All the reads that have begun share one wait for a card.
+        """
+        raw = self._raw_later(shape, result, rows.start * result.row_bytes, len(rows) * result.row_bytes)
         dtype: np.dtype[Any] = result.format.value
-        return self._raw(shape, result, rows).view(dtype).reshape(len(rows), -1)
+        return lambda: raw().view(dtype).reshape(len(rows), -1)
 
     def logit(self, shape: Shape, output: int, token: int) -> np.float32:
         """Return one token's logit in one output row of the program that has just run, without copying the row."""
         logits, nbytes = self.model.logits, np.float32().nbytes
-        offset = self.model.program(shape).offsets[logits] + output * logits.row_bytes + token * nbytes
-        raw = self._scratch(self._partition.site_holding(shape, logits)).read(offset, nbytes)
-        return np.float32(raw.view(np.float32)[0])
+        raw = self._raw_later(shape, logits, output * logits.row_bytes + token * nbytes, nbytes)
+        return np.float32(raw().view(np.float32)[0])
 
     def sampled_tokens(self, shape: Shape, count: int) -> list[tuple[int, float]]:
         """Return the first `count` tokens that the last program sampled, each with its log-probability.
 
         The log-probability is 0 unless the token's SamplingRow asked for it.
         """
-        return (
-            list(SAMPLED_TOKEN.iter_unpack(self._raw(shape, self.model.sampled_tokens, range(count)).data))
-            if count
-            else []
-        )
+        if not count:
+            return []
+        tokens = self.model.sampled_tokens
+        return list(SAMPLED_TOKEN.iter_unpack(self._raw_later(shape, tokens, 0, count * tokens.row_bytes)().data))
 
     def write(self, shape: Shape, rows: Rows, values: NDArray[np.float32], first_row: int = 0) -> None:
         """Write `values` to the scratch `rows` from `first_row` on, as an input of the program that is about to run."""
@@ -265,9 +286,19 @@ class Runner:
         raw = self._scratch(segment.site).read(segment.program.offsets[choices], rows * choices.row_bytes)
         self._pools[layer.card].expert_cache.count_uses(layer, raw.view(choices.format.value)["expert"])
 
-    def _raw(self, shape: Shape, result: Rows, rows: range) -> NDArray[np.uint8]:
-        offset = self.model.program(shape).offsets[result] + rows.start * result.row_bytes
-        return self._scratch(self._partition.site_holding(shape, result)).read(offset, len(rows) * result.row_bytes)
+    def _raw_later(self, shape: Shape, result: Rows, offset: int, nbytes: int) -> Callable[[], NDArray[np.uint8]]:
+        """Begin to read `nbytes` from `offset` within a result, and return a function that finishes that."""
+        site, start = self._partition.site_holding(shape, result), self.model.program(shape).offsets[result] + offset
+        copied = self._devices[site].read_later(self._scratch(site), start, nbytes)
+
+        def finish() -> NDArray[np.uint8]:
+            data = copied()
+            if self._queued_at_s is not None:
+                self.device_s += time.monotonic() - self._queued_at_s
+                self._queued_at_s = None
+            return data
+
+        return finish
 
     def _scratch(self, site: int) -> Buffer:
         scratch = self._pools[site].scratch

@@ -70,16 +70,16 @@ class BlockProposer(ModelProposer[BlockDraft]):
         scores.
         """
         terms = self._draft.confidence_terms
-        of_states = self._runner.read(shape, terms[0], range(outputs)) if terms else np.empty(0)
+        of_states = self._runner.read_later(shape, terms[0], range(outputs)) if terms else None
 
         def next_levels(growing: Sequence[Proposal]) -> list[list[Candidate]]:
             feeds = [Feed(each.job.sequence.holdings, 0, [each.last_token], advances=False) for each in growing]
             chosen = [first_outputs[each] + len(each.levels) for each in growing]
             self._runner.run(shape, self._runner.batches(feeds, output_rows_only(chosen)), followup=True)
-            levels = self._candidates(shape, len(growing))
-            if not terms:
-                return levels
-            odds = of_states[chosen] + self._runner.read(shape, terms[1], range(len(growing)))
+            if of_states is None:
+                return self._candidates(shape, len(growing))
+            of_tokens = self._runner.read_later(shape, terms[1], range(len(growing)))
+            levels, odds = self._candidates(shape, len(growing)), of_states()[chosen] + of_tokens()
             return list(map(_with_confidence, levels, (0.5 + 0.5 * np.tanh(odds[:, 0] / 2)).tolist()))
 
         extend(list(first_outputs), next_levels)

@@ -18,17 +18,20 @@ from engine.speculation.proposal import Candidate, Proposal, extend
 class MtpProposer(ModelProposer[MtpDraft]):
     def after_step(self, shape: Shape, last_rows: Mapping[Job, int]) -> None:
         for job, row in last_rows.items():
-            state = self._runner.read(shape, self._draft.target_state, range(row, row + 1))
-            job.sequence.proposer_notes["target_state"] = state[0]
+            # The followup writes it, and is not waited for until the next draft.
+            read_state = self._runner.read_later(shape, self._draft.target_state, range(row, row + 1))
+            job.sequence.proposer_notes["read_target_state"] = read_state
 
     def propose(self, proposals: Sequence[Proposal], step: Step) -> None:
-        states = {each: each.job.sequence.proposer_notes["target_state"] for each in proposals}
+        states = {each: each.job.sequence.proposer_notes["read_target_state"]()[0] for each in proposals}
 
         def next_levels(growing: Sequence[Proposal]) -> list[list[Candidate]]:
             outputs, before = range(len(growing)), np.stack([states[each] for each in growing])
             shape = self._run(step, list(map(_feed, growing)), outputs, [(self._draft.state_before, before)])
-            states.update(zip(growing, self._runner.read(shape, self._draft.state_after, outputs), strict=True))
-            return self._candidates(shape, len(growing))
+            read_states = self._runner.read_later(shape, self._draft.state_after, outputs)
+            levels = self._candidates(shape, len(growing))
+            states.update(zip(growing, read_states(), strict=True))
+            return levels
 
         extend(proposals, next_levels)
 

@@ -32,6 +32,7 @@ def variables_for(settings):
 class Counts:
     launches: int = 0  # Outside graphs.
     replays: int = 0
+    waits: int = 0  # For a stream, or for an event that the card has not reached.
     captures: int = 0
     allocations: int = 0
     live_bytes: int = 0  # Of device allocations, as they were asked for.

@@ -107,7 +107,7 @@ class Rig(Reader):
         self.pool.lease_scratch(program.shape)
         self.runner.allocate()
         self.device.run(program, self.runner.bindings(), batch)
-        return self._read(batch, self.model.sampled_tokens) if batch.sampling_rows else None
+        return self._read(batch, self.model.sampled_tokens) if batch.sampling_rows else self.device.wait()
 
     def logits(self, batch):
         """Of the step that has just run. Bits that are not numbers could agree and prove nothing."""

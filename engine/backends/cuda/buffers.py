@@ -34,7 +34,8 @@ class Staging:
         for _ in range(2 * threads):
             self._buffers.put((card.pin(STAGING_BYTES), card.mark()))
         self.for_moves = card.pin(PIECE_BYTES)  # Moves take turns with it, since each holds the ledger's lock.
-        self.last_copy: Handle = None  # An event after the last copy within the card, which moves must not overtake.
+        # An event after the last copy within the card, or program that was left running. Moves must not overtake it.
+        self.last_write: Handle = None
 
     def send(self, address: int, nbytes: int, fill: Callable[[NDArray[np.uint8]], object]) -> None:
         """Call `fill` to write `nbytes` into a pinned buffer, and queue a copy of them to `address` on the card.
@@ -109,14 +110,14 @@ class CardBuffer:
     def read_beside_steps(self, offset: int, out: NDArray[np.uint8]) -> NDArray[np.uint8]:
         pinned = self._staging.for_moves
         assert out.size <= pinned.bytes.size
-        self._card.copy_beside_steps(pinned.address, self.address + offset, out.size, self._staging.last_copy)
+        self._card.copy_beside_steps(pinned.address, self.address + offset, out.size, self._staging.last_write)
         out[:] = pinned.bytes[: out.size]
         return out
 
     def write_beside_steps(self, offset: int, data: NDArray[np.uint8]) -> None:
         pinned = self._staging.for_moves
         pinned.bytes[: data.size] = data
-        self._card.copy_beside_steps(self.address + offset, pinned.address, data.size, self._staging.last_copy)
+        self._card.copy_beside_steps(self.address + offset, pinned.address, data.size, self._staging.last_write)
 
     # The next two methods ignore DeviceLost, because leases must be released even after the card has failed. The next
     # step reports the failure.
@@ -124,7 +125,7 @@ class CardBuffer:
     def copy_from(self, offset: int, source: Self, source_offset: int, nbytes: int) -> None:
         with suppress(DeviceLost):
             self._card.copy(self.address + offset, source.address + source_offset, nbytes)
-            self._staging.last_copy = self._card.mark()
+            self._staging.last_write = self._card.mark()
 
     def free(self) -> None:
         if self.address:

@@ -1,7 +1,7 @@
 """Runs programs on one CUDA card."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ContextDecorator, suppress
 from functools import cache, partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from engine.backends.cuda.launch import Launch
 from engine.backends.cuda.launches import launches_of
 from engine.backends.cuda.module import OPTIONS, Module
 from engine.backends.cuda.peers import Peers
+from engine.backends.cuda.results import RESULT_BYTES, Results
 from engine.backends.cuda.tiles import MEASURED_ROWS, Choices, Task
 from engine.backends.cuda.tuning import Sample, Tuner, tuned_tasks, usable_launches
 from engine.backends.device import Bindings
@@ -35,6 +36,19 @@ OP = np.dtype(records.Op)
 MAX_LOADING_THREADS = 8  # Each thread has two pinned buffers and one for reading the file, and no ledger counts them.
 
 
+class _SpoilingState(ContextDecorator):
+    """Raises a MemoryError as StateSpoiled, where some of a program's kernels may have run."""
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, MemoryError):
+            raise StateSpoiled(*error.args) from error
+
+
+_spoiling_state = _SpoilingState()
+
+
 class CudaDevice:
     """The Device for one CUDA card. It compiles kernels, captures each program as a CUDA graph, and replays it."""
 
@@ -45,7 +59,7 @@ class CudaDevice:
         self.description = f"cuda:{ordinal} ({self.card.name})"
         self.loading_threads = min(threads or usable_cores(), MAX_LOADING_THREADS)
         self._staging, self._inputs = Staging(self.card, self.loading_threads), Inputs(self.card)
-        self._peers = Peers(self.card)
+        self._peers, self._results = Peers(self.card), Results(self.card)
         self._is_abandoned = False
         self.choices = Choices(compute_capability=self.card.compute_capability)
         self.tuner = Tuner(self.card, self.choices)
@@ -158,18 +172,32 @@ class CudaDevice:
         if not program.resumes:
             self._step_graphs = self._graphs.step_graphs((program, step_address))
         if self._uses_graphs and program not in self._step_graphs.graphs:
+            self.wait()  # A graph that is still running may be the one to be trimmed.
             self._step_graphs.graphs[program] = self._capture(launches_of(program, self.choices), step_address)
             self._graphs.trim()
         if not program.resumes:
             self._inputs.send(bindings, batch)
-        try:
+        with _spoiling_state:
             if self._uses_graphs:
                 self.card.replay(self._step_graphs.graphs[program])
             else:
                 self._launch_all(launches_of(program, self.choices), step_address)
+
+    def wait(self) -> None:
+        with _spoiling_state:
             self.card.wait()
-        except MemoryError as error:  # Some of the kernels may have run.
-            raise StateSpoiled(*error.args) from error
+
+    def read_later(self, buffer: Buffer, offset: int, nbytes: int) -> Callable[[], NDArray[np.uint8]]:
+        if nbytes <= RESULT_BYTES:
+            with _spoiling_state:
+                return _spoiling_state(self._results.queue(buffer.address + offset, nbytes))
+        self.wait()
+        data = buffer.read(offset, nbytes)
+        return lambda: data
+
+    def leave_running(self) -> None:
+        with _spoiling_state:
+            self._staging.last_write = self.card.leave_running()
 
     def abandon(self) -> None:
         """Make the current upload, and every later one, raise InterruptedError at its next slice. This is permanent.

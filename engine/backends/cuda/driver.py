@@ -113,7 +113,8 @@ class Card:
         self._calling, self._calling_beside = _Calling(ordinal, self._failures), _Calling(ordinal, self._failures)
         # CuPy frees memory when its object is dropped. Keeping the objects here means that only `free` frees it.
         self._allocations: dict[int, Handle] = {}
-        self._has_queued_kernels = False
+        self._queued_count = self._finished_count = 0  # Of the copies, kernels and graphs on the first stream.
+        self._has_unwatched_work = False  # Whether any that is unfinished was left running.
         with self._calling:
             self.name, self.compute_capability = describe(ordinal)
             self._stream, self._second_stream = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
@@ -176,6 +177,7 @@ class Card:
         """Queue an asynchronous copy. Each address may be in device memory or in pinned host memory."""
         runtime = cupy.cuda.runtime
         with self._calling:
+            self._queued_count += 1
             runtime.memcpyAsync(target_address, source_address, nbytes, runtime.memcpyDefault, self._stream.ptr)
 
     def fetch(self, target_address: int, source_address: int, nbytes: int) -> Handle:
@@ -202,6 +204,7 @@ class Card:
     def copy_from_peer(self, target_address: int, peer: "Card", source_address: int, nbytes: int) -> None:
         """Queue a copy from the memory of `peer`. It does not wait for the work that is queued there."""
         with self._calling:
+            self._queued_count += 1
             cupy.cuda.runtime.memcpyPeerAsync(
                 target_address, self.ordinal, source_address, peer.ordinal, nbytes, self._stream.ptr
             )
@@ -214,7 +217,7 @@ class Card:
         runtime, stream = cupy.cuda.runtime, self._second_stream
         with self._calling_beside:
             if after is not None:
-                after.synchronize()
+                self._synchronize(after)
             runtime.memcpyAsync(target_address, source_address, nbytes, runtime.memcpyDefault, stream.ptr)
             stream.synchronize()
 
@@ -225,20 +228,35 @@ class Card:
             event.record(self._stream)
         return event
 
+    def leave_running(self) -> Handle:
+        """Return an event after the queued work, whose owner will not wait for it and so cannot be told if it fails.
+
+        Until that work has been waited for, a wait that fails even for lack of memory loses the card.
+        """
+        with self._calling:
+            self._has_unwatched_work = True
+            return self.mark()
+
     def wait(self, mark: Handle = None) -> None:
         """Block until the work before the event `mark` has finished or, without a mark, until all queued work has."""
         with self._calling:
-            (mark or self._stream).synchronize()
+            self._synchronize(mark or self._stream)
             if mark is None:
-                self._has_queued_kernels = False
+                self._finished_count, self._has_unwatched_work = self._queued_count, False
 
-    def wait_for_kernels(self) -> None:
-        """Block until no kernel is queued or running.
+    def fence(self) -> Callable[[], None]:
+        """Return a function that waits for the work queued so far. It makes no call if `wait` has seen that end."""
+        count = self._queued_count
+        return lambda: self.wait() if self._finished_count < count else None
 
-        This returns at once if none has been queued since the last wait for all queued work.
-        """
-        if self._has_queued_kernels:
-            self.wait()
+    def _synchronize(self, stream_or_event: Handle) -> None:
+        try:
+            stream_or_event.synchronize()
+        except CUDA_ERRORS as error:
+            if not self._has_unwatched_work:
+                raise
+            self._failures.append(str(error))
+            raise DeviceLost(str(error)) from error
 
     def compile(self, source: str, options: Sequence[str], shared_bytes: Mapping[str, int]) -> dict[str, Handle]:
         """Compile `source`, and return the kernels that `shared_bytes` names.
@@ -267,7 +285,7 @@ class Card:
         """Queue a kernel on the stream or, if this thread is capturing a graph, add it to the graph."""
         is_captured = self._calling.capturing_thread == threading.get_ident()
         with nullcontext() if is_captured else self._calling, self._stream:
-            self._has_queued_kernels |= not is_captured
+            self._queued_count += not is_captured
             kernel(grid, (threads,), arguments, shared_mem=shared_bytes)
 
     def capture(self, launch_all: Callable[[], None]) -> Handle:
@@ -293,7 +311,7 @@ class Card:
     def replay(self, graph: Handle) -> None:
         """Queue a captured graph on the stream, without waiting for it."""
         with self._calling:
-            self._has_queued_kernels = True
+            self._queued_count += 1
             graph.launch(self._stream)
 
     def time_s(self, graph: Handle) -> float:

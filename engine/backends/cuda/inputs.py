@@ -1,6 +1,7 @@
 """Gives the kernels everything that changes between replays of a graph, packed as the Step of kernels/step.cuh."""
 
 import struct
+from collections.abc import Callable
 
 from engine.backends.batch import Batch
 from engine.backends.cuda.driver import Card
@@ -12,23 +13,26 @@ ALIGNMENT_BYTES = 16
 
 
 class Inputs:
-    """Sends each step's batch and lease addresses to a card, through one pinned buffer.
+    """Sends each step's batch and lease addresses to a card, through two pinned buffers that take turns.
 
-    What does not fit the card's 2 MiB input buffer stays in pinned memory, and the kernels read it there.
+    So a batch can be packed while the program before it still runs. What does not fit the card's 2 MiB input buffer
+    stays in pinned memory, and the kernels read it there.
     """
 
     def __init__(self, card: Card) -> None:
         self._card = card
-        self._pinned = card.pin(INPUT_BYTES)
+        self._pinned, self._other = card.pin(INPUT_BYTES), card.pin(INPUT_BYTES)
+        self._wait_for_other: Callable[[], None] = lambda: None  # For the work that may read that buffer.
 
     def send(self, bindings: Bindings, batch: Batch) -> None:
         """Pack the batch and the lease addresses as the kernels' Step struct, and queue its copy to `bindings.inputs`.
 
-        This first waits for any queued kernels. The batch's arrays that do not fit there, such as the token masks of a
-        wide draft tree, stay in pinned memory, and the kernels read them in place.
+        The batch's arrays that do not fit there, such as the token masks of a wide draft tree, stay in pinned memory,
+        and the kernels read them in place. This waits only if the batch before the last may still be in use.
         """
         assert bindings.inputs is not None
-        self._card.wait_for_kernels()  # There is one pinned buffer, and an earlier step may still be reading it.
+        self._wait_for_other()
+        self._pinned, self._other, self._wait_for_other = self._other, self._pinned, self._card.fence()
         leases, sections = bindings.addresses, batch.packed()
         max_bytes = STEP.size + len(leases) + sum(map(len, sections)) + ALIGNMENT_BYTES * len(sections)
         if max_bytes > self._pinned.bytes.size:

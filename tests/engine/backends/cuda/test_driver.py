@@ -147,6 +147,7 @@ def test_inputs_are_not_rewritten_while_a_step_may_read_them(card, copy_word, wo
     graph = card.capture(step)
     inputs.send(bindings, chain([1, 2, 3]))
     card.replay(graph) if in_graph else step()
-    inputs.send(bindings, chain([1]))  # The step before has not been waited for.
+    for _ in range(2):  # The step before has not been waited for, and the second of these takes its buffer.
+        inputs.send(bindings, chain([1]))
     card.wait()
     assert words.bytes.view(np.int32)[0] == 3

@@ -73,7 +73,7 @@ def test_four_threads_fill_their_buffers_at_once_and_upload_the_same_bytes(path,
 
 def test_pinned_memory_is_bounded_however_many_cores_there_are(machine, path):
     with Reader(path, open_card(threads=128)):
-        assert machine.counts.pinned_bytes == 68 * MIB
+        assert machine.counts.pinned_bytes == 72 * MIB
 
 
 def test_failed_uploads_leave_no_lease_and_lose_no_buffer(machine, path, expected):

@@ -145,6 +145,14 @@ class FakeDevice(FakeMemory):
         assert buffer.memory is self and offset + nbytes <= buffer.nbytes
         buffer.write(offset, source.read(offset, nbytes))
 
+    def wait(self): ...
+
+    def leave_running(self): ...
+
+    def read_later(self, buffer, offset, nbytes):
+        data = buffer.read(offset, nbytes)
+        return lambda: data
+
     def run(self, program, bindings, batch):
         assert program.scratch_bytes + self.workspace_bytes(program) <= bindings.scratch.nbytes
         assert len(batch.rows) <= program.shape.rows and len(batch.sampling_rows) <= program.shape.outputs

@@ -45,6 +45,7 @@ class Stream:
         _entered_streams().pop()
 
     def synchronize(self):
+        self._card.machine.counts.waits += 1
         self._run_until(self._queued_count)
 
     def begin_capture(self):
@@ -98,6 +99,7 @@ class Event:
 
     def synchronize(self):
         require(self._stream, "the event was never recorded, so waiting for it waits for nothing")
+        self._card.machine.counts.waits += self._stream._done_count < self._position
         self._stream._run_until(self._position)
 
 
