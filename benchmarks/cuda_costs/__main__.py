@@ -13,6 +13,7 @@ from benchmarks.cuda_costs import gates, report
 from benchmarks.cuda_costs.cards import CARDS, Card
 from benchmarks.cuda_costs.compiler import CostError
 from benchmarks.cuda_costs.counting import count_step
+from benchmarks.cuda_costs.cycle import cycle_table, dflash_cycles
 from benchmarks.cuda_costs.first_token import first_token, first_token_table
 from benchmarks.cuda_costs.steps import usual_steps
 from benchmarks.cuda_costs.streaming import streamed_prefill, streamed_table
@@ -22,7 +23,7 @@ from engine.models.model import Model
 from engine.programs.kv_config import CacheType
 from testkit.models.stand_ins import QWEN3_0_6B, QWEN36_27B, QWEN36_35B_A3B
 
-FIRST_TOKEN, STREAMED = "first token", "streamed experts"
+FIRST_TOKEN, STREAMED, CYCLE = "first token", "streamed experts", "dflash cycle"
 
 
 def _positive(text: str) -> float:
@@ -48,7 +49,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--kv-tail-tokens", type=_count, help="in place of the cache type's default")
     names = [*(step.name for step in usual_steps(0)), FIRST_TOKEN]
     parser.add_argument(
-        "--step", action="append", choices=[*names, STREAMED], help="only this step; it may be given again"
+        "--step", action="append", choices=[*names, STREAMED, CYCLE], help="only this step; it may be given again"
     )
     parser.add_argument("--link-gb-per-s", type=_positive, default=20, help="from the host to the card (default: 20)")
     parser.add_argument("--json", action="store_true", help="print one JSON object in place of tables")
@@ -66,6 +67,7 @@ def _project(arguments: argparse.Namespace, card: Card, folder: Path) -> str:
         wanted = [replace(step, cache_type=CacheType[arguments.cache_type]) for step in wanted]
     counted = {step: count_step(Model(file, step.kv_config), step, card) for step in wanted}
     steps = [report.step_report(step, launches, card) for step, launches in counted.items()]
+    cycles = dflash_cycles(file, folder, card, round(arguments.depth)) if CYCLE in arguments.step else []
     checked, first = gates.gates_of(counted), None
     if FIRST_TOKEN in arguments.step:
         first = first_token(Model(file), ModelFile(QWEN3_0_6B.write(folder, header_only=True)), card)
@@ -79,6 +81,7 @@ def _project(arguments: argparse.Namespace, card: Card, folder: Path) -> str:
             "steps": list(map(asdict, steps)),
             "first_token": first and asdict(first),
             "streamed_experts": streamed and asdict(streamed),
+            "dflash_cycles": list(map(asdict, cycles)),
             "gates": [gate._asdict() | {"passes": gate.passes} for gate in checked],
         }
         return json.dumps(fields, indent=2)
@@ -90,6 +93,8 @@ def _project(arguments: argparse.Namespace, card: Card, folder: Path) -> str:
         parts += [first_token_table(first), *map(report.kernels_table, (first.window, first.question, first.chunk))]
     if streamed:
         parts.append(streamed_table(streamed))
+    for cycle in cycles:
+        parts += [cycle_table(cycle), *map(report.kernels_table, cycle.steps)]
     return "\n\n".join(parts)
 
 

@@ -39,7 +39,7 @@ class Counted(NamedTuple):
 
 def count_step(model: Model, step: Step, card: Card) -> list[Counted]:
     """Return the counts for each distinct launch in a model's step. Launches that differ only in layer count once."""
-    program = model.program(step.shape)
+    program = step.program(model)
     memory, alike = memory_of(model, program, step), defaultdict(list)
     for launch in launches_of(program):
         alike[_without_addresses(launch)].append(launch)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.cuda_costs.cards import RTX_3090
 from benchmarks.cuda_costs.counting import Counted, count_step
+from benchmarks.cuda_costs.cycle import dflash_cycles
 from benchmarks.cuda_costs.sass import Pipe
 from benchmarks.cuda_costs.steps import PREFILL_ROWS, Step, usual_steps
 from engine.files import ModelFile
@@ -18,6 +19,7 @@ from testkit.models.stand_ins import QWEN36_27B
 
 MAX_UNIT_INSTRUCTIONS = {"Q4_K": 18, "Q6_K": 25}
 MAX_DECODE_LAUNCHES = 370
+MAX_CYCLE_MS = 32
 HOT_TIMES = 8  # A load counts as stalling a hot loop if one warp needs its result early this many times.
 HOT_OPERATIONS = (ops.MatMul, ops.ExpertProduct, ops.Attend, ops.DeltaRule)
 
@@ -103,7 +105,15 @@ def check() -> list[Gate]:
     return gates
 
 
+def check_cycles() -> list[Gate]:
+    """Return a gate on the projected time of a cycle with each of Qwen3.6-27B's drafts, on an RTX 3090."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = ModelFile(QWEN36_27B.write(Path(folder), header_only=True))
+        cycles = dflash_cycles(file, Path(folder), RTX_3090, 100)
+    return [Gate(f"projected ms of a cycle with {each.draft}", each.projected_ms, MAX_CYCLE_MS) for each in cycles]
+
+
 if __name__ == "__main__":
-    checked = check()
+    checked = [*check(), *check_cycles()]
     print(describe(checked))
     sys.exit(not all(gate.passes for gate in checked))

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import cast
 
@@ -40,6 +40,8 @@ class Step:
     tail_tokens: int | None = None  # By default, the cache type's own.
     parents: tuple[int, ...] | None = None  # Each row's parent, if the rows are a draft tree to verify.
     program_rows: int = 0  # The rows that its program is laid out for, if that is more than it needs.
+    is_draft: bool = False  # Whether it is a pass of the model's draft.
+    accepted: tuple[int, ...] | None = None  # If given, the step is the tree's followup, which keeps these rows.
 
     @property
     def rows(self) -> int:
@@ -55,9 +57,12 @@ class Step:
 
     @property
     def shape(self) -> Shape:
-        return Shape.holding(
-            max(self.rows, self.program_rows), self.sampled_rows, Purpose.VERIFY if self.parents else Purpose.PLAIN
-        )
+        purpose = Purpose.DRAFT if self.is_draft else Purpose.VERIFY if self.parents else Purpose.PLAIN
+        return Shape.holding(max(self.rows, self.program_rows), self.sampled_rows, purpose)
+
+    def program(self, model: Model) -> Program:
+        program = model.program(self.shape)
+        return replace(program, ops=model.op_list(self.shape).followup) if self.accepted else program
 
 
 def usual_steps(depth: int) -> list[Step]:
@@ -89,9 +94,10 @@ def memory_of(model: Model, program: Program, step: Step) -> list[Span]:
         state = SimpleNamespace(buffer=SimpleNamespace(address=Region.RECURRENT.address + stream * GROUP_BYTES))
         recurrent = cast(Lease, state) if model.recurrent_bytes else None
         windows = {kind: Window(pages) for kind in model.page_bytes if kind.table}
-        batch.add_sequence(
-            pages, step.depth, [0] * step.rows_each, step.parents, recurrent, advances=not step.parents, windows=windows
-        )
+        tokens, advances = [0] * step.rows_each, step.shape.purpose is Purpose.PLAIN
+        batch.add_sequence(pages, step.depth, tokens, step.parents, recurrent, advances=advances, windows=windows)
+    if step.accepted:
+        batch = batch.with_accepted([step.accepted] * step.streams, [0] * step.rows)
 
     groups = len(model.weight_groups)
     leases = [Region.SCRATCH.address, *(Region.WEIGHTS.address + group * GROUP_BYTES for group in range(groups))]
