@@ -5,7 +5,6 @@ The decision is made as if the request were alone on the server, so that load ne
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import replace
 
 from engine.errors import Trouble, Unserved
@@ -56,22 +55,37 @@ class Arrival:
         trained_tokens: int,
         alternatives: Alternatives,
         encoding: EncodingPool | None = None,
+        images: PromptImages | None = None,
     ) -> None:
-        self._encoding = encoding
-        self._embeddings: dict[Item, int] = {}  # These two are set only `with_images`.
-        self._while_encoding: dict[Item, int] = {}
-        self._pools, self._alternatives, self._main_device = pools, alternatives, pools[MAIN].ledger.device
-        self._tail_tokens = settings.kv_tail_tokens
-        self.min_chunk_tokens = min(MIN_CHUNK_TOKENS, settings.chunk_tokens)
+        """With `images`, the checks are those for a request that has them.
 
+        Its embeddings must fit beside the target. They and its KV must also fit beside the encoder, with the target
+        parked, since the KV may be cached up to an image, and a preempted request encodes its images again.
+        """
+        self._pools, self._settings, self._alternatives, self._encoding = pools, settings, alternatives, encoding
+        main = pools[MAIN]
+        self._main_device, self._tail_tokens = main.ledger.device, settings.kv_tail_tokens
+        image_tokens = images.min_step_tokens if images else 0
+        self.min_chunk_tokens = max(min(MIN_CHUNK_TOKENS, settings.chunk_tokens), image_tokens)
         # A request that fits beside the largest scratch of these steps can always run alone.
         self.min_steps = fallback_shapes(1, self.min_chunk_tokens)
-        self.capacity_tokens = min(capacity_tokens(pool, settings.chunk_tokens) for pool in pools)
+
+        self._embeddings: dict[Item, int] = {}
+        self._while_encoding: dict[Item, int] = {}
+        if images:
+            assert encoding is not None
+            self._embeddings = {Item.IMAGES: encoding.embedding_bytes(images)}
+            state = {Item.RECURRENT: main.recurrent_bytes, **main.fixed_sizes}
+            self._while_encoding = encoding.max_needs(images) | self._embeddings | state
+            self.capacity_tokens = self._capacity_beside_images()
+        else:
+            self.capacity_tokens = min(capacity_tokens(pool, settings.chunk_tokens) for pool in pools)
+
         if settings.max_ctx == "fit":  # If nothing fits at all, let the refusal be about memory.
             self.max_ctx = min(self.capacity_tokens, trained_tokens) or trained_tokens
         else:
             self.max_ctx = settings.max_ctx or trained_tokens
-        model = pools[MAIN].model
+        model = main.model
         self.max_ctx = min(self.max_ctx, model.max_positions or self.max_ctx)
         self.is_pooled, self.reads_whole = model.pooling is not None, model.reads_whole
 
@@ -80,28 +94,12 @@ class Arrival:
         return whole_shapes(prompt_tokens) if self.reads_whole else self.min_steps
 
     def with_images(self, images: PromptImages | None) -> "Arrival":
-        """Return the same checks for a request with these images.
-
-        Its embeddings must fit beside the target. They and its KV must also fit beside the encoder, with the target
-        parked, since the KV may be cached up to an image, and a preempted request encodes its images again.
-        """
+        """Return the checks for a request with these images. Its context limit is the same as for text."""
         if images is None:
             return self
-        assert self._encoding is not None
-        own, main = copy(self), self._pools[MAIN]
-        own._alternatives = replace(self._alternatives, fit_ctx_tokens=0, no_draft_tokens=0)
-        own.min_chunk_tokens = chunk_tokens = max(self.min_chunk_tokens, images.min_step_tokens)
-        own.min_steps = fallback_shapes(1, chunk_tokens)
-        own._embeddings = {Item.IMAGES: self._encoding.embedding_bytes(images)}
-        state = {Item.RECURRENT: main.recurrent_bytes, **main.fixed_sizes}
-        own._while_encoding = self._encoding.max_needs(images) | own._embeddings | state
-        rooms = [pool.room_for_pages_bytes(own.min_steps) for pool in self._pools]
-        beside_encoder_bytes = main.ledger.budget_bytes - sum(own._while_encoding.values())
-        rooms[MAIN] = min(rooms[MAIN] - own._embeddings[Item.IMAGES], beside_encoder_bytes)
-        own.capacity_tokens = min(
-            pool.page_pools.tokens_within(room, chunk_tokens) for pool, room in zip(self._pools, rooms, strict=True)
-        )
-        return own
+        settings = replace(self._settings, max_ctx=self.max_ctx)
+        alternatives = replace(self._alternatives, fit_ctx_tokens=0, no_draft_tokens=0)  # Those figures are for text.
+        return Arrival(self._pools, settings, self.max_ctx, alternatives, self._encoding, images)
 
     def max_prompt_tokens(self, max_tokens: int | None = None) -> int:
         """Return the length of the longest prompt that the context limit and memory allow a request that runs alone.
@@ -197,6 +195,13 @@ class Arrival:
         if self._alternatives.fit_ctx_tokens > self.capacity_tokens:
             return f"{problem}; no one setting reaches it, and --fit-ctx reaches {self._alternatives.fit_ctx_tokens:,}"
         return f"{problem}; no one setting reaches it"
+
+    def _capacity_beside_images(self) -> int:
+        rooms = [pool.room_for_pages_bytes(self.min_steps) for pool in self._pools]
+        beside_encoder_bytes = self._pools[MAIN].ledger.budget_bytes - sum(self._while_encoding.values())
+        rooms[MAIN] = min(rooms[MAIN] - self._embeddings[Item.IMAGES], beside_encoder_bytes)
+        sites = zip(self._pools, rooms, strict=True)
+        return min(pool.page_pools.tokens_within(room, self.min_chunk_tokens) for pool, room in sites)
 
     def _remedies(self, tokens: int, shortfalls: Sequence[Shortfall]) -> list[Remedy]:
         smaller_cache = None if self._embeddings else self._smaller_cache(tokens)

@@ -6,8 +6,8 @@
       └──────────────────────(preempted)──────────────────┘
 
 `statemachine/table.py` lists the legal moves. This is the only file that makes them, and the methods below fire the
-events and do the work that goes with them. `Scheduler` decides when to call them, always under the step loop's lock.
-The methods are in the order of a request's life.
+events and do the work that goes with them. `Scheduler` and `recovery` decide when to call them, always under the step
+loop's lock. The methods are in the order of a request's life.
 """
 
 from bisect import insort

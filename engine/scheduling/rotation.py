@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from engine.scheduling.job import Action, Step
+from engine.scheduling.lifecycle import Lifecycle
 from engine.scheduling.neighbours import Neighbours, ScheduledModel
-from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.recovery import after_device_lost_elsewhere
 
 
 class Rotation:
@@ -45,16 +46,24 @@ class Rotation:
                     return index, action
         return None
 
-    def hold_others(self, index: int, action: Action) -> list[Scheduler]:
+    def hold_others(self, index: int, action: Action) -> list[Lifecycle]:
         """Keep the other models from releasing memory while one model's action runs, since that touches the devices.
 
-        Return the schedulers whose `on_other_ended` must be called afterwards.
+        Return what must be given to `release_others` afterwards.
         """
-        others = (model.scheduler for model in self._models if model is not self._models[index])
-        busy = [scheduler for scheduler in others if scheduler.running]
-        for scheduler in busy:
-            scheduler.on_other_started(action)
-        return busy
+        others = (model.scheduler.lifecycle for model in self._models if model is not self._models[index])
+        held = [lifecycle for lifecycle in others if lifecycle.running]
+        for lifecycle in held:
+            lifecycle.in_flight = action
+        return held
+
+    def release_others(self, held: Sequence[Lifecycle], *, is_device_lost: bool = False) -> None:
+        """Release the others' jobs that left during an action. If it lost a device, first fail those that began."""
+        for lifecycle in held:
+            if is_device_lost:
+                after_device_lost_elsewhere(lifecycle)
+            lifecycle.in_flight = None
+            lifecycle.repark()
 
     def _plan_for(self, model: ScheduledModel) -> Action | None:
         scheduler = model.scheduler

@@ -27,9 +27,10 @@ from engine.memory.transfer import Transfer
 from engine.prefixes.cache import PrefixCache
 from engine.prefixes.sequence import SequenceState
 from engine.prefixes.store import Demand
-from engine.protocol.request import DraftUse
+from engine.scheduling import recovery
 from engine.scheduling.admission import Admission, next_to_preempt
 from engine.scheduling.arrival import Arrival
+from engine.scheduling.grants import Grants
 from engine.scheduling.job import Action, Exit, Job, SampledToken, Step
 from engine.scheduling.lifecycle import Lifecycle
 from engine.scheduling.moves import Moves
@@ -42,14 +43,14 @@ from engine.scheduling.trace import Trace
 from engine.settings import EngineSettings
 from statemachine import Event, State
 
-MEMORY_RETRY_AFTER_S = 10
 _BEFORE_PREFILL = (State.PARKED, State.COMPRESSING, State.ENCODING)
 
 
 class Scheduler:
     """Decides which jobs run, what each step does, and what is parked, evicted or preempted to make it fit.
 
-    It leases the memory, but launches nothing. `Lifecycle` moves the jobs from state to state.
+    It leases the memory, but launches nothing. `Lifecycle` moves the jobs from state to state, `Grants` sets their
+    limits, and `recovery` deals with failures.
     """
 
     def __init__(
@@ -62,15 +63,14 @@ class Scheduler:
         settings: EngineSettings,
         trace: Trace,
     ) -> None:
-        self._pools, self._arrival, self._planner, self._parking = pools, arrival, planner, parking
-        self._cache, self._settings, self._trace = cache, settings, trace
+        self._pools, self._planner, self._parking = pools, planner, parking
+        self._cache, self._settings, self._grants = cache, settings, Grants(arrival, planner, settings, trace)
         self._shortage = Shortage(trace.clock_s)
-        self._lifecycle = Lifecycle(len(pools), parking, cache, self._shortage, settings, trace, self._on_jobs_left)
-        self.waiting = self._lifecycle.waiting
+        self.lifecycle = Lifecycle(len(pools), parking, cache, self._shortage, settings, trace, self._on_jobs_left)
+        self.waiting = self.lifecycle.waiting
         self._admission = Admission(self.waiting, planner, settings)
         self._queue_changes_seen = 0  # As of the last round of admissions.
         self._closed = False
-        self._clamps: dict[str, int] = {}  # Those of the last step, so that only changes are traced.
         self._repeated_step: RepeatedStep | None = None
         self.moves = Moves(trace)
         self._next_pages: Demand | None = None  # The last step's demand, with one more page for each stream.
@@ -80,7 +80,7 @@ class Scheduler:
     @property
     def running(self) -> list[Job]:
         """The admitted jobs, oldest first."""
-        return self._lifecycle.running
+        return self.lifecycle.running
 
     # Requests call these.
 
@@ -91,28 +91,22 @@ class Scheduler:
         """
         try:
             for job in jobs:
-                job.reads_whole = self._arrival.reads_whole
-                job.uses_cache &= not (self._settings.no_prefix_cache or job.reads_whole)
-                self._grant(job)
-                speculates = self._settings.speculates
-                default_width = self._settings.budget if speculates else 0
-                requested = default_width if job.draft_budget is None else job.draft_budget
-                job.draft = DraftUse(requested, requested if speculates else 0)
+                self._grants.on_arrival(job)
             if self._closed:
                 raise _shutting_down()
             self.waiting.check_room_for(jobs, self.running)
         except Unserved as error:
             error.__traceback__ = None  # Its frames would keep the whole request alive.
-            self._lifecycle.refuse_on_arrival(jobs, error)
+            self.lifecycle.refuse_on_arrival(jobs, error)
         else:
-            self._lifecycle.enqueue(jobs)
+            self.lifecycle.enqueue(jobs)
 
     def dismiss(self, job: Job, why: Exit) -> None:
         """End or preempt a job for a reason from outside, such as its client having left.
 
         A running job keeps its memory until the action in flight is over. A job that is already leaving is unaffected.
         """
-        self._lifecycle.dismiss(job, why)
+        self.lifecycle.dismiss(job, why)
 
     def time_out(self, jobs: Sequence[Job]) -> None:
         """Refuse a request's jobs for `--queue-timeout`, if all are still queued and its response has not begun.
@@ -123,14 +117,14 @@ class Scheduler:
             message = f"no room came free within {self._settings.queue_timeout:g} s (--queue-timeout)"
             error = self.waiting.busy(message, len(self.running))
             for job in jobs:
-                self._lifecycle.dismiss(job, Exit(Event.REFUSED, "queue_timeout", error))
+                self.lifecycle.dismiss(job, Exit(Event.REFUSED, "queue_timeout", error))
 
     def close(self, *, cut_short: bool) -> None:
         """Refuse every request whose response has not begun, now and later. With `cut_short`, fail the others too."""
         self._closed = True
         for job in [*self.waiting, *self.running]:
             if cut_short or not job.owner.promised:
-                self._lifecycle.end_with_error(job, _shutting_down())
+                self.lifecycle.end_with_error(job, _shutting_down())
 
     # The step loop calls these.
 
@@ -147,7 +141,7 @@ class Scheduler:
         for sequence in (job.sequence for job in self.running):  # Only here, or a plan could change under itself.
             if sequence.awaits and sequence.awaits.has_ended:
                 sequence.awaits = None
-        self._lifecycle.in_flight = action = self._plan_unneeded_move() or self._plan_for_jobs()
+        self.lifecycle.in_flight = action = self._plan_unneeded_move() or self._plan_for_jobs()
         if isinstance(action, Step):
             self.moves.note_step_planned()
         elif not _streams(self.running):
@@ -160,7 +154,7 @@ class Scheduler:
         Return the transfer that copies entries to the host, or None if none will go there. No move may be in flight.
         """
         self._parking.park_all(cause)
-        self._lifecycle.in_flight = transfer = self._cache.store.evict(None, cause)
+        self.lifecycle.in_flight = transfer = self._cache.store.evict(None, cause)
         if transfer:
             transfer.lane = None  # There are no steps for it to run beside.
         return transfer
@@ -170,21 +164,21 @@ class Scheduler:
 
         Their responses may then begin. It does nothing if the action in flight is a transfer.
         """
-        if not isinstance(step := self._lifecycle.in_flight, Step):
+        if not isinstance(step := self.lifecycle.in_flight, Step):
             return
         for job in self.running:
             if job.compressing and job.machine.state is State.PARKED and step.scoring:
-                self._lifecycle.start_compressing(job)
+                self.lifecycle.start_compressing(job)
             elif job.images and job.span_to_encode:
                 if job.machine.state is State.PARKED and step.encoding and step.encoding[0] is job:
-                    self._lifecycle.start_encoding(job)
+                    self.lifecycle.start_encoding(job)
             elif not job.compressing and not job.is_paused and job.machine.state in _BEFORE_PREFILL:
-                self._lifecycle.start_prefill(job)
+                self.lifecycle.start_prefill(job)
 
     def on_move_started(self) -> None:
         """Record that the planned transfer now runs on another thread, so that the next action may be planned."""
-        assert isinstance(self._lifecycle.in_flight, Transfer)
-        self.moves.add(self._lifecycle.in_flight)
+        assert isinstance(self.lifecycle.in_flight, Transfer)
+        self.moves.add(self.lifecycle.in_flight)
         self._end_action()
 
     def on_completed(self, new_tokens: Sequence[Sequence[SampledToken]] = ()) -> None:
@@ -192,7 +186,7 @@ class Scheduler:
 
         `new_tokens` has, for each job that sampled and in the step's order, its accepted draft tokens and one more.
         """
-        action = self._lifecycle.in_flight
+        action = self.lifecycle.in_flight
         assert action is not None
         if isinstance(action, Transfer):
             action.end([True] * len(action.parts))
@@ -201,7 +195,7 @@ class Scheduler:
             for job, rows in action.rows.items():
                 job.sequence.computed_tokens += rows
                 if job.new_logprobs:
-                    self._lifecycle.add_prompt_logprobs(job)
+                    self.lifecycle.add_prompt_logprobs(job)
             for job, tokens in zip(sampled_jobs, new_tokens, strict=True):
                 self._add_tokens(job, tokens)
             for job in action.rows:
@@ -215,56 +209,13 @@ class Scheduler:
         self._end_action()
 
     def on_out_of_memory(self, detail: str, *, spoiled: bool = False) -> None:
-        """Recover after the system has refused memory that the ledger had granted.
-
-        A transfer is ended, and that is all unless a job needs it. A step is first retried at its smallest. If that is
-        refused too, a job is preempted: the newest whose request has another one running, or else the newest of all.
-        Its request is ended instead, with `detail` in the error, if the job runs alone, or if its response has not
-        begun and other requests are running.
-
-        `spoiled` means that the failed step has advanced recurrent state, so every job is preempted to prefill again.
-        """
-        lifecycle = self._lifecycle
-        if isinstance(transfer := lifecycle.in_flight, Transfer):
-            transfer.end()
-            if not transfer.is_needed:
-                self._end_action()
-                return
-        youngest, was_starved = next_to_preempt(self.running), self._starved
-        self._shortage.note_refusal(lost_work=spoiled)
-        others = [job for job in self.running if job.owner is not youngest.owner]
-        if not was_starved or youngest.exit is not None:
-            pass  # A smaller step may fit, or the memory that is about to be released may be enough.
-        elif len(self.running) > 1 and (youngest.owner.promised or not others):
-            lifecycle.preempt(youngest, Trouble.MEMORY_TAKEN)
-        else:
-            message = f"another program has taken memory that this request needs: {detail}"
-            error = Unserved(Trouble.MEMORY_TAKEN, message, retry_after_s=MEMORY_RETRY_AFTER_S)
-            lifecycle.end_request(youngest.owner, error)
-        if spoiled:
-            for job in self.running:
-                job.sequence.is_intact = False
-                if job.exit is None:
-                    lifecycle.preempt(job, Trouble.MEMORY_TAKEN)
+        """Recover after the system has refused memory that the ledger had granted (see `recovery.after_refusal`)."""
+        recovery.after_refusal(self.lifecycle, self._shortage, detail, spoiled=spoiled)
         self._end_action()
 
     def on_fault(self, *, fatal: bool = False) -> None:
-        """Fail the jobs of a step that the device could not finish. If `fatal`, end every job and refuse new ones.
-
-        If the action was a transfer, it is ended, and any job that needed it fails.
-        """
-        error = _device_failed()
-        if isinstance(action := self._lifecycle.in_flight, Step):
-            harmed = [*action.rows, *filter(None, [action.scoring, action.encoding and action.encoding[0]])]
-        else:
-            assert action is not None
-            action.end()
-            harmed = [job for job in self.running if action.is_needed and job.sequence.awaits is action]
-        for job in [*self.running, *self.waiting] if fatal else harmed:
-            if job.admitted:
-                job.admitted.is_intact = False
-            if job.owner.promised or not fatal:
-                self._lifecycle.dismiss(job, Exit(Event.FAILED, error.trouble, error))
+        """Fail the jobs of an action that the device could not finish. If `fatal`, end all and refuse new ones."""
+        recovery.after_fault(self.lifecycle, fatal=fatal)
         if fatal:
             self.close(cut_short=True)  # Requests that have not begun are told to try again.
         self._end_action()
@@ -277,26 +228,13 @@ class Scheduler:
         self.waiting.tickets = first.waiting.tickets
         self.moves.share(first.moves)
 
-    def on_other_started(self, action: Action) -> None:
-        """Keep the memory of jobs that leave until `on_other_ended`, because another model's action is in flight."""
-        self._lifecycle.in_flight = action
-
-    def on_other_ended(self, *, is_device_lost: bool = False) -> None:
-        """Release the jobs that left meanwhile. If the other model has lost a device, first fail those that began."""
-        for job in self.running if is_device_lost else ():
-            job.sequence.is_intact = False
-            if job.owner.promised:
-                self._lifecycle.dismiss(job, Exit(Event.FAILED, Trouble.FAULT, _device_failed()))
-        self._lifecycle.in_flight = None
-        self._lifecycle.repark()
-
     def shed(self, cause: str) -> None:
         """Release all that the running jobs do not need between two steps, apart from the cache."""
         self._repeated_step = None
         self._parking.shed(self.running[0], cause)
 
     def preempt_newest(self, cause: str) -> None:
-        self._lifecycle.preempt(next_to_preempt(self.running), cause)
+        self.lifecycle.preempt(next_to_preempt(self.running), cause)
 
     # Planning.
 
@@ -348,11 +286,11 @@ class Scheduler:
                 self.waiting.is_held = True
                 break
             for job in self.waiting.next_of_each_request():
-                self._grant_if_compressed(job)
+                self._grants.switch_if_compressed(job)
             if (start := self._admission.next_start(self.running)) is None:
                 break
             self._repeated_step = None
-            self._lifecycle.admit(start.job, start.preempts)
+            self.lifecycle.admit(start.job, start.preempts)
         self._queue_changes_seen = self.waiting.changes
 
     def _try_to_plan(self, on_target: Sequence[Job]) -> Action | None:
@@ -386,7 +324,7 @@ class Scheduler:
             return eviction
 
         if begun:
-            self._note_clamps(step, chunk_tokens, on_target)
+            self._grants.note_clamps(step, chunk_tokens, on_target)
             for site, pool in enumerate(self._pools):
                 if step.rows:
                     pool.lease_scratch(*step.shapes)
@@ -438,55 +376,11 @@ class Scheduler:
             return self._parking.make_way_for_encoding(step, demand.pages, starved=self._starved)
         return self._parking.make_way(step, demand, self.running[0], starved=self._starved)
 
-    def _grant(self, job: Job) -> None:
-        """Set the job's output limit to what fits, after switching it to its compressed prompt if that is ready.
-
-        Until then, its prompt counts as the longest that compression may leave. Raises Unserved if the prompt exceeds
-        the context, or could not fit in memory even alone.
-        """
-        compression, prompt_tokens = job.compressing, job.prompt_tokens
-        if compression:
-            job.prompt, prompt_tokens = (), len(compression.prompt or ()) or compression.max_kept_tokens
-        try:
-            job.max_tokens = self._arrival.with_images(job.images).grant(
-                prompt_tokens, job.asked_tokens, has_tools=job.has_tools
-            )
-        except Unserved as error:
-            raise error.advising(compression.advice if compression else "") from None
-        job.prompt_tokens = prompt_tokens
-        if compression and compression.prompt:
-            job.prompt, job.compression, job.compressing = compression.prompt, compression.use, None
-
-    def _grant_if_compressed(self, job: Job) -> None:
-        """Switch a job to its prompt if compression has finished. If that is too long, compression gets the error."""
-        if (compression := job.compressing) and compression.prompt:
-            try:
-                self._grant(job)
-            except Unserved as error:
-                compression.prompt, compression.error = None, error.with_traceback(None)
-
-    def _note_clamps(self, step: Step, chunk_tokens: int, on_target: Sequence[Job]) -> None:
-        """Trace a clamp of the prefill chunk or the draft width, unless the last step had the same one.
-
-        It also lowers each drafting job's `draft.granted_width`, the least width that it has had, to this step's.
-        """
-        wanted_width = self._planner.wanted_width(on_target)
-        sizes = {
-            "chunk_tokens": (self._planner.wanted_chunk(on_target), chunk_tokens),
-            "draft_width": (wanted_width, step.width),
-        }
-        clamps = {what: granted for what, (requested, granted) in sizes.items() if granted < requested}
-        for what, granted in sorted(clamps.items() - self._clamps.items()):
-            self._trace.note("clamp", on_target[0], what=what, requested=sizes[what][0], granted=granted)
-        self._clamps = clamps
-        for job in (job for job in on_target if wanted_width and job.may_draft):
-            job.draft.granted_width = min(job.draft.granted_width, step.width)
-
     # After an action.
 
     def _add_tokens(self, job: Job, tokens: Sequence[SampledToken]) -> None:
         if job.is_pooled:
-            self._lifecycle.finish_pooled(job)
+            self.lifecycle.finish_pooled(job)
             return
         accepted_count = len(tokens) - 1
         job.sequence.computed_tokens += accepted_count
@@ -496,7 +390,7 @@ class Scheduler:
                 continue
             if index < accepted_count:
                 job.draft.accepted += 1
-            self._lifecycle.add_token(job, sampled)
+            self.lifecycle.add_token(job, sampled)
 
     def _end_action(self) -> None:
         """Clear the action in flight, and take every job in REPARK on to the queue or to its end.
@@ -506,38 +400,21 @@ class Scheduler:
         """
         for job in self.running:
             if job.failure is not None and job.exit is None:
-                self._lifecycle.end_request(job.owner, _error_for(job.failure))
-            self._grant_if_compressed(job)
+                self.lifecycle.end_request(job.owner, recovery.error_for(job.failure))
+            self._grants.switch_if_compressed(job)
             if job.compressing and (error := job.compressing.error):
-                self._lifecycle.end_request(job.owner, error)
-        self._lifecycle.in_flight = None
-        self._lifecycle.repark()
+                self.lifecycle.end_request(job.owner, error)
+        self.lifecycle.in_flight = None
+        self.lifecycle.repark()
 
     def _on_jobs_left(self) -> None:
         self._repeated_step = self._next_pages = None
         if not self.running:
-            self._clamps = {}
+            self._grants.forget_clamps()
 
 
 def _streams(jobs: Sequence[Job]) -> int:
     return sum(job.machine.state is State.DECODING for job in jobs)
-
-
-def _error_for(failure: Exception) -> Unserved:
-    """Return the error that a client gets for an exception in its own request's grammar, parser or compression.
-
-    An Unserved is kept, a MemoryError tells the client to retry, and anything else is reported as a bug.
-    """
-    if isinstance(failure, Unserved):
-        return failure.with_traceback(None)
-    if isinstance(failure, MemoryError):
-        message = "the host had no memory left for this request"
-        return Unserved(Trouble.MEMORY_TAKEN, message, retry_after_s=MEMORY_RETRY_AFTER_S)
-    return Unserved(Trouble.INTERNAL, "the server hit a bug in this request; its log has the details")
-
-
-def _device_failed() -> Unserved:
-    return Unserved(Trouble.FAULT, "the device failed during this request; the server's log has the cause")
 
 
 def _shutting_down() -> Unserved:

@@ -145,8 +145,7 @@ class StepLoop:
         scheduler, executor = self._schedulers[index], self._executors[index]
         bystanders = self._rotation.hold_others(index, action)
         outcome = carry_out(action, scheduler, executor, self._unlocked, self._mover.start, log.error)
-        for other in bystanders:
-            other.on_other_ended(is_device_lost=outcome is Outcome.DEVICE_LOST)
+        self._rotation.release_others(bystanders, is_device_lost=outcome is Outcome.DEVICE_LOST)
         if outcome is Outcome.DEVICE_LOST:
             self.close(cut_short=True)
             on_device_lost()

@@ -188,7 +188,7 @@ def any_step_will_do(self, jobs, **state):
 
 
 def only_while_idle(self, job, why, dismiss=Scheduler.dismiss):
-    if why.cause != "client_left" or self._lifecycle.in_flight is None:
+    if why.cause != "client_left" or self.lifecycle.in_flight is None:
         dismiss(self, job, why)
 
 

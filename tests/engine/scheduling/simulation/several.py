@@ -234,5 +234,4 @@ class Server:
     def _carry_out(self, index, action, disturb):
         bystanders = self.rotation.hold_others(index, action)
         self.tenants[index]._carry_out(action, disturb)
-        for scheduler in bystanders:
-            scheduler.on_other_ended()
+        self.rotation.release_others(bystanders)
