@@ -29,7 +29,7 @@ from tools.gpu_check.rig import Rig, tune_as_at_start
 from tools.gpu_check.stopwatch import median_s
 
 DEEP_TOKENS, SOURCE_TOKENS, CYCLES = (520, 1500, 3) if REHEARSING else (100_000, 131_072, 30)
-DRAFT_WIDTH = 15
+DRAFT_WIDTH, AIMED_CYCLE_MS = 15, 32
 DRAFTER = MODELS["0.6b"]
 DFLASH = drafts.QWEN36_27B
 if REHEARSING:
@@ -81,6 +81,7 @@ def time_dflash_cycle():
     """Time the scheduler's whole turn: drafting, verifying, and keeping what was accepted.
 
     A random draft is sure of nothing, so once it has run, its candidates are replaced by a full tree of wrong ones.
+    A turn leaves its followup running, and so includes the one before.
     """
     target, device, times_s = model_that_fits(LARGEST, 4.5 * GIB), cuda_device(), []
     vocabulary, max_tokens = target.stand_in.blueprint.vocabulary, 1000
@@ -97,7 +98,7 @@ def time_dflash_cycle():
                 times_s.append(time.perf_counter() - started_s)
     assert len(times_s) >= CYCLES, f"only {len(times_s)} steps verified {DRAFT_WIDTH} drafted tokens"
     save("cycle_s", cycle_s := statistics.median(times_s[1:]))  # The first also loads the draft.
-    return f"a cycle with a BF16 draft and a tree of {DRAFT_WIDTH + 1} takes {1e3 * cycle_s:.2f} ms"
+    return f"a cycle of {DRAFT_WIDTH + 1} rows takes {1e3 * cycle_s:.2f} ms (aim on an RTX 3090: {AIMED_CYCLE_MS})"
 
 
 def made_up_text(client, tokens, seed):
