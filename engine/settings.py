@@ -78,6 +78,7 @@ class EngineSettings:
     no_expert_cache: bool = False
     draft: str = NGRAM  # NGRAM, MTP, or a draft model in any form that `model` accepts.
     no_draft: bool = False
+    no_lookup: bool = False  # A draft model runs without the lookup beside it.
     budget: int = 15  # The maximum draft tokens that a step verifies. With the last sampled token, that makes 16 rows.
     draft_residency: Literal["auto", "persistent", "request-scoped"] = "auto"
     draft_device: str = "auto"  # `auto` means the target's device.
@@ -112,7 +113,7 @@ class EngineSettings:
 
     @property
     def speculates(self) -> bool:
-        return self.budget > 0 and not self.no_draft
+        return self.budget > 0 and not self.no_draft and not (self.no_lookup and self.draft == NGRAM)
 
     @property
     def has_draft_model(self) -> bool:

@@ -14,7 +14,7 @@ from engine.programs.program import Purpose
 from engine.protocol.request import Sampling
 from engine.scheduling.job import Job
 from engine.settings import EngineSettings
-from engine.speculation.choice import proposer_for
+from engine.speculation.choice import proposers_for
 from engine.speculation.pace import Pace
 from engine.speculation.proposal import Candidate, Proposer
 from engine.speculation.speculator import Speculator
@@ -49,7 +49,7 @@ class Coach(Proposer):
 
     def __init__(self, proposer, truth_of, vocabulary, right_levels=None):
         self.proposer, self.is_free, self.truth_of, self.vocabulary = proposer, proposer.is_free, truth_of, vocabulary
-        self.after_step, self.prefill = proposer.after_step, proposer.prefill
+        self.after_step, self.prefill, self.must_run = proposer.after_step, proposer.prefill, proposer.must_run
         self.random, self.right_levels = random.Random(0), right_levels
 
     def propose(self, proposals, step):
@@ -59,7 +59,7 @@ class Coach(Proposer):
             truth = self.truth_of(proposal.job)[len(proposal.job.output) :][:depth]
             right = self.random.choice([0, 1, 3, 8, 64]) if self.right_levels is None else self.right_levels
             is_bushy = self.right_levels is None and self.random.random() < 0.7
-            proposal.levels, proposal.branches = [], True
+            proposal.levels, proposal.branches, proposal.after = [], True, None
             for index, token in enumerate(truth):
                 tokens = [(token + shift + (index >= right)) % self.vocabulary for shift in range(3 if is_bushy else 1)]
                 candidates = [Candidate(each, 0.9 if each == token else self._decoy_score(is_bushy)) for each in tokens]
@@ -72,7 +72,7 @@ class Coach(Proposer):
 
 class Rig:
     def __init__(self, target, *devices, placement=None, coach=None, pace=None, **settings):
-        """`coach` is given the proposer, and returns another."""
+        """`coach` is given the last proposer, and returns another. A draft model needs `no_lookup=False` to mix."""
         self.settings = EngineSettings(model=str(target), **{"no_prefix_cache": True} | settings)
         self.model, self.trace, self.promised, self.now_s = open_model(self.settings), [], False, 0.0
         partition = Partition(self.model, (placement or Split()).site_of)
@@ -82,8 +82,10 @@ class Rig:
         ]
         self.assembly = Assembly(partition, self.pools, self.settings, self._log, lambda: 0.0, host_budget_bytes=2**30)
         self.scheduler, self.runner = self.assembly.scheduler, Runner(partition, self.pools, devices)
-        proposer = (coach or (lambda same: same))(proposer_for(self.runner))
-        speculator = Speculator(proposer, pace or Eager(), lambda: self.now_s, raise_logged)
+        with_lookup = not settings.get("no_lookup", self.model.draft is not None)
+        proposers = proposers_for(self.runner, with_lookup=with_lookup)
+        proposers[-1] = coach(proposers[-1]) if coach else proposers[-1]
+        speculator = Speculator(proposers, pace or Eager(), lambda: self.now_s, raise_logged)
         self.executor = Executor(self.runner, speculator, self.assembly.ledgers, self.assembly.host, lambda: self.now_s)
         self.picks, self.lines, self.moves = defaultdict(list), [], 0
         needs_followup = self.executor._needs_followup

@@ -277,6 +277,7 @@ FLAGS = (
     Flag("--draft", "DRAFT", _draft,
          "The source of draft tokens for speculative decoding: `ngram`, `mtp`, or a model named as MODEL is", "ngram"),
     Flag("--no-draft", "", values.switch, "Turn speculative decoding off, and load no draft model"),
+    Flag("--no-lookup", "", values.switch, "Draft with the draft model alone, without the n-gram lookup beside it"),
     Flag("--budget", "N", values.count(0, MOST_DRAFT_TOKENS),
          "The maximum draft tokens that a step verifies (not a memory size); 0 is `--no-draft`", "15"),
     Flag("--draft-residency", "POLICY", values.one_of("auto", "persistent", "request-scoped"),

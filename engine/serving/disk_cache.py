@@ -24,7 +24,7 @@ log = structlog.get_logger()
 HARMLESS_SETTINGS = frozenset({
     "model", "convert_to", "draft", "device", "target_gpu", "main_gpu", "split_mode", "tensor_split", "override_tensor",
     "draft_device", "draft_gpu", "memory", "max_ctx", "fit_ctx", "n_gpu_layers", "n_cpu_moe", "cpu_moe", "threads",
-    "ubatch_size", "budget", "no_draft", "draft_residency", "prefill_drafter", "prefill_compression",
+    "ubatch_size", "budget", "no_draft", "no_lookup", "draft_residency", "prefill_drafter", "prefill_compression",
     "prefill_threshold", "prefill_keep_ratio", "no_prefix_cache", "cache_ram", "cache_dir", "cache_disk",
     "sleep_idle_seconds", "chat_template_file", "chat_template_kwargs", "reasoning_budget", "raw_reasoning",
     "max_running", "max_queue", "request_memory", "queue_timeout", "chat_template", "reasoning", "reasoning_effort",

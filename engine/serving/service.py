@@ -39,7 +39,7 @@ from engine.serving.notifier import LoopNotifier
 from engine.serving.reply import Reply
 from engine.serving.status import Described, Status, take_status
 from engine.settings import EngineSettings
-from engine.speculation.choice import proposer_for
+from engine.speculation.choice import proposers_for
 from engine.speculation.pace import Pace
 from engine.speculation.speculator import Speculator
 from engine.text import Tokenizer
@@ -88,7 +88,8 @@ class Engine:
         self._embedder = Embedder(model, self.tokenizer, self.max_ctx) if isinstance(model, PooledModel) else None
         self.settings, self.served_name, self._assembly = settings, name_of(settings), assembly
         self._runner, clock_s = runner, assembly.trace.clock_s
-        speculator = Speculator(proposer_for(runner), Pace(), clock_s, log.error)
+        proposers = proposers_for(runner, with_lookup=not settings.no_lookup)
+        speculator = Speculator(proposers, Pace(), clock_s, log.error)
         encoding, encoder_runner = assembly.encoding, prepared.encoder_runner
         images = ImageRunner(encoding, encoder_runner) if encoding and encoder_runner else None
         self._executor = Executor(runner, speculator, assembly.ledgers, assembly.host, clock_s, images=images)

@@ -1,4 +1,4 @@
-"""Picks the proposer for a model's kind of draft, or the n-gram proposer if it has none."""
+"""Picks the proposers for a model: the lookup, and the one for its kind of draft."""
 
 from engine.backends.runner import Runner
 from engine.models.drafts import BlockDraft, MtpDraft, SmallDraft
@@ -9,12 +9,13 @@ from engine.speculation.proposal import Proposer
 from engine.speculation.small import SmallProposer
 
 
-def proposer_for(runner: Runner) -> Proposer:
+def proposers_for(runner: Runner, *, with_lookup: bool) -> list[Proposer]:
+    lookup: list[Proposer] = [NgramProposer()] if with_lookup else []
     match draft := runner.model.draft:
         case BlockDraft():
-            return BlockProposer(draft, runner)
+            return [*lookup, BlockProposer(draft, runner)]
         case MtpDraft():
-            return MtpProposer(draft, runner)
+            return [*lookup, MtpProposer(draft, runner)]
         case SmallDraft():
-            return SmallProposer(draft, runner)
-    return NgramProposer()
+            return [*lookup, SmallProposer(draft, runner)]
+    return lookup

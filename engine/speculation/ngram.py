@@ -1,47 +1,140 @@
-"""Drafts by prompt lookup: it finds the text's ending earlier in the text, and proposes what followed it there."""
+"""The lookup: it finds the text's ending earlier in the prompt or answer, and proposes what followed it there."""
 
-import sys
+from collections import defaultdict
 from collections.abc import Sequence
+from math import exp, log, log1p
+from operator import mul
+from typing import NamedTuple
 
-from engine.scheduling.job import Job, Step
-from engine.speculation.proposal import Candidate, Proposal, Proposer
+from engine.scheduling.job import Step
+from engine.speculation.ngram_index import NGRAM_TOKENS, NgramIndex
+from engine.speculation.proposal import Candidate, Path, Proposal, Proposer
 
-MATCH_TOKENS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
-EVEN_ODDS_TOKENS = 2.5  # After a match this long, the next token is taken to be as likely right as wrong.
+INDEXED_TOKENS_PER_STEP = 16_384  # A longer prompt takes several steps, so that no stream waits long for it.
+MAX_FOLLOWED_TOKENS = 256  # After more new tokens than this, matches are searched for afresh.
+MIN_COPY_TOKENS = 6  # A match this long means that the text is being copied.
+MAX_EDIT_TOKENS = 16  # The most that an edit is expected to remove from a copy, or to add to it.
+MAX_BLIND_TOKENS = 2  # For this long after a copy breaks off, it is expected to resume even though nothing matches.
+MAX_CANDIDATES = 3
+
+# The log-odds of a candidate, as weights for what `_evidence` returns. They were fitted to answers of SmolLM2-1.7B.
+WEIGHTS = (-2.5, 1.8, 0.5, -0.5, -0.2, 1.0, 0.5)
 
 
 class NgramProposer(Proposer):
     is_free = True
 
     def propose(self, proposals: Sequence[Proposal], step: Step) -> None:
+        allowed_tokens = INDEXED_TOKENS_PER_STEP
         for proposal in proposals:
-            text = self._text(proposal.job)
-            matched, end = _longest_match(text)
-            continuation = text[end : end + proposal.max_levels] if matched else ""
-            repeated = continuation * proposal.max_levels  # A match near the end means that the text is looping.
-            for depth, character in enumerate(repeated[: proposal.max_levels]):
-                odds = ((matched + depth) / EVEN_ODDS_TOKENS) ** 2
-                proposal.levels.append([Candidate(ord(character), odds / (1 + odds))])
-
-    def _text(self, job: Job) -> str:
-        """Return the job's prompt and output as a string, with each token id as one character's code point.
-
-        A string is fast enough to search without an index. It is kept with the job, and extended by each call.
-        """
-        text: str = job.sequence.proposer_notes.get("text", "")
-        text += "".join(chr(token % sys.maxunicode) for token in job.tokens(len(text), job.length))
-        job.sequence.proposer_notes["text"] = text
-        return text
+            job, notes = proposal.job, proposal.job.sequence.proposer_notes
+            if "lookup" not in notes or notes["lookup"].index.capacity < job.length:
+                notes.pop("lookup", None)  # Its memory is freed first.
+                notes["lookup"] = Lookup(job.length + job.length // 8 + 256)
+            lookup: Lookup = notes["lookup"]
+            start = lookup.index.length
+            lookup.add(job.tokens(start, start + max(allowed_tokens, MAX_FOLLOWED_TOKENS)))
+            allowed_tokens -= lookup.index.length - start
+            if lookup.index.length == job.length:
+                proposal.lookup = lookup.candidates
 
 
-def _longest_match(text: str) -> tuple[int, int]:
-    """Return the length of the longest ending of `text` that also occurs earlier, and where that occurrence ends.
+class _Copy(NamedTuple):
+    """How far the latest long match got: in the text that it copied (`source`), and in the copy (`end`)."""
 
-    Only the lengths in `MATCH_TOKENS` are tried, and the latest occurrence is taken. With no match, the length is 0.
+    source: int
+    end: int
+
+
+class _Matches(NamedTuple):
+    """The earlier places that match one ending of the text: each one's length, by the position that follows it."""
+
+    lengths: dict[int, int]
+    copy: _Copy | None = None
+
+
+class Lookup:
+    """One job's text, with the matches of its ending, and of that ending after any draft tokens.
+
+    An edit breaks a long match, and the few tokens after it match in many places or none. So the place where the copy
+    broke off is remembered, and matches just after it count for more.
     """
-    matched, end = 0, len(text) - 1
-    for length in MATCH_TOKENS:
-        if (start := text.rfind(text[-length:], 0, end)) < 0:
-            break
-        matched, end = length, start + length
-    return matched, end
+
+    def __init__(self, capacity: int) -> None:
+        self.index = NgramIndex(capacity)
+        self._matches: dict[Path, _Matches] = {}
+        self._candidates: dict[Path, list[Candidate]] = {}
+
+    def add(self, tokens: Sequence[int]) -> None:
+        is_followed = self._matches and len(tokens) <= MAX_FOLLOWED_TOKENS
+        matches = self._matches_after(tuple(tokens)) if is_followed else None
+        self.index.add(tokens)
+        self._matches, self._candidates = {(): matches or self._searched((), _Matches({}))}, {}
+
+    def candidates(self, path: Path) -> list[Candidate]:
+        """Return the tokens that followed the matches of the text's ending after `path`, the likeliest first."""
+        if path not in self._candidates:
+            scored = [
+                Candidate(token, 1 / (1 + exp(-sum(map(mul, WEIGHTS, evidence)))))
+                for token, evidence in self._evidence(path).items()
+            ]
+            scored = sorted(scored, key=lambda each: -each.score)[:MAX_CANDIDATES]
+            total = max(sum(each.score for each in scored), 1.0)
+            self._candidates[path] = [Candidate(token, score / total) for token, score in scored]
+        return self._candidates[path]
+
+    def _evidence(self, path: Path) -> dict[int, tuple[float, ...]]:
+        """Return, for each token that follows a match, what speaks for it and against it. The latest comes first."""
+        lengths, copy = self._matches_after(path)
+        ends_by_token = defaultdict(list)
+        for end in sorted(lengths, reverse=True):
+            ends_by_token[self._token_at(end, path)].append(end)
+        longest = {token: max(map(lengths.__getitem__, ends)) for token, ends in ends_by_token.items()}
+        evidence = {}
+        for token, ends in ends_by_token.items():
+            rival_length = max((length for other, length in longest.items() if other != token), default=0)
+            resumes = copy is not None and any(0 <= end - copy.source <= MAX_EDIT_TOKENS for end in ends)
+            evidence[token] = (
+                1.0,
+                log1p(longest[token]),
+                log(len(ends)),
+                log1p(rival_length),
+                log1p(len(lengths) - len(ends)),
+                float(resumes and longest[token] < MIN_COPY_TOKENS),
+                float(not longest[token]),
+            )
+        return evidence
+
+    def _matches_after(self, path: Path) -> _Matches:
+        if path not in self._matches:
+            lengths, copy = self._matches_after(path[:-1])
+            kept = {end + 1: length + 1 for end, length in lengths.items() if self._token_at(end, path) == path[-1]}
+            is_long = max(kept.values(), default=0) > NGRAM_TOKENS[-1]  # If so, a search could find none better.
+            matches = _Matches(kept, copy)
+            self._matches[path] = self._noting_copy(path, matches) if is_long else self._searched(path, matches)
+        return self._matches[path]
+
+    def _searched(self, path: Path, known: _Matches) -> _Matches:
+        """Return the matches that the index has for the ending after `path`, and those where a copy may resume."""
+        index, copy = self.index, known.copy
+        ending, length = index.ending(path), index.length + len(path)
+        lengths = index.longest_matches(ending, length)
+        longest = max(lengths.values(), default=0)
+        lengths |= {end: matched for end, matched in known.lengths.items() if matched >= longest}
+        if copy and length - copy.end <= MAX_EDIT_TOKENS:
+            for end in range(copy.source, min(copy.source + MAX_EDIT_TOKENS + 1, index.length)):
+                if index.tokens[end - 1] == ending[-1]:
+                    lengths.setdefault(end, index.match_length(ending, end))
+                elif end <= copy.source + 1 and length - copy.end <= MAX_BLIND_TOKENS:
+                    lengths.setdefault(end, 0)  # Tokens were inserted, or one was replaced.
+        return self._noting_copy(path, _Matches(lengths, copy))
+
+    def _noting_copy(self, path: Path, matches: _Matches) -> _Matches:
+        length, source = max(((length, end) for end, length in matches.lengths.items()), default=(0, 0))
+        if length < MIN_COPY_TOKENS:
+            return matches
+        return _Matches(matches.lengths, _Copy(source, self.index.length + len(path)))
+
+    def _token_at(self, position: int, path: Path) -> int:
+        """Return a token of the text or, if the text is looping and a match has run past its end, of `path`."""
+        return self.index.tokens[position] if position < self.index.length else path[position - self.index.length]

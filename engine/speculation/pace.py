@@ -1,7 +1,7 @@
 """Estimates how long a step takes with more rows, to decide how many draft tokens are worth verifying."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from engine.programs.program import bucket
 
@@ -41,16 +41,22 @@ class Pace:
         index, share = _between_knots(rows)
         return self._unit_s * (self._costs[index] + share * (self._costs[index + 1] - self._costs[index]))
 
-    def nodes_worth_verifying(self, streams: int, chances: Sequence[float]) -> int:
+    def nodes_worth_verifying(self, streams: int, chances: Iterable[float], drafting_s: float = 0.0) -> int:
         """Return how many draft tokens, taken from the likeliest down, give the most expected tokens a second.
 
         `streams` is the number of jobs in the step, and `chances` has each token's chance of acceptance, in that order.
+        It is read only for as long as more tokens could do better. A step also takes `drafting_s`, however wide it is.
         """
-        best, best_rate, tokens = 0, streams / self.step_s(streams), float(streams)
-        for count, chance in enumerate(chances, 1):
+        best, best_rate, tokens = 0, streams / (self.step_s(streams) + drafting_s), float(streams)
+        for rows, chance in enumerate(chances, streams + 1):
             tokens += chance
-            if (rate := tokens / self.step_s(streams + count)) > best_rate:
-                best, best_rate = count, rate
+            if (rate := tokens / (self.step_s(rows) + drafting_s)) > best_rate:
+                best, best_rate = rows - streams, rate
+            elif all(
+                tokens + chance * (more - rows) <= best_rate * (self.step_s(more) + drafting_s)
+                for more in KNOTS[bisect_right(KNOTS, rows) :]
+            ):
+                break
         return best
 
     def min_chance(self, streams: int) -> float:

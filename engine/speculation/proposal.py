@@ -1,4 +1,4 @@
-"""The interface of a proposer, and the draft tokens that it proposes for one job."""
+"""The interface of a proposer, and the draft tokens that the proposers offer for one job."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from engine.programs.program import Shape
 from engine.scheduling.job import Job, Step
+from engine.speculation.acceptance import Acceptance, Scores
+from engine.speculation.sampled_scores import as_sampled
 
-SCORE_BINS = 8
-PRIOR_HITS = 1.5  # The weight, in accepted tokens, of the assumption that a proposer's scores are right.
-KEPT_SHARE = 0.97  # How much of a bin's counts is kept each time that a token is added to it.
-MAX_CHANCE = 0.98
+Path = tuple[int, ...]  # Draft tokens that follow a job's last known token, in order.
 
 
 class Candidate(NamedTuple):
@@ -20,68 +19,89 @@ class Candidate(NamedTuple):
     score: float  # The proposer's own probability, above 0 and up to 1.
 
 
-class Acceptance:
-    """Calibrates a proposer's scores against how often its tokens have been accepted in one answer."""
-
-    def __init__(self) -> None:
-        self._hits, self._expected = [0.0] * SCORE_BINS, [0.0] * SCORE_BINS
-
-    def chance(self, score: float) -> float:
-        """Return the estimated chance that a token with this score is accepted."""
-        index = _bin(score)
-        return min(score * (self._hits[index] + PRIOR_HITS) / (self._expected[index] + PRIOR_HITS), MAX_CHANCE)
-
-    def learn(self, score: float, hit: bool) -> None:
-        index = _bin(score)
-        self._hits[index] = KEPT_SHARE * self._hits[index] + hit
-        self._expected[index] = KEPT_SHARE * self._expected[index] + score
-
-
 @dataclass(eq=False)
 class Proposal:
-    """A job's draft tokens for one step: the candidates for each position after its last known token.
+    """A job's draft tokens for one step, from all proposers: the candidates that may follow each path of its tree.
 
-    A proposer fills `levels` with up to `max_levels` lists, one for each position, each with the best candidate first.
+    A draft model fills `levels` with up to `max_levels` lists, one for each position. What a list may follow depends on
+    the kind of model:
+
+    - By default, only the first candidates of the lists before it (`best_path`).
+    - With `branches`, any path of the right length.
+    - With `after`, the list only marks the position as drafted. `after(depth, token)` gives the candidates for
+      `levels[depth]`, from a depth of 1, when `token` is their parent. The model may not have offered that token.
+
+    The lookup sets `lookup`, which gives its candidates after any path.
     """
 
     job: Job
     max_levels: int
     acceptance: Acceptance
     min_chance: float = 0.0  # Below this, the best path is not worth another pass of a draft model.
-    levels: list[Sequence[Candidate]] = field(default_factory=list)  # For each position, best first.
-    branches: bool = False  # Whether a level may follow any candidate of the level before, or only the best.
+    levels: list[Sequence[Candidate]] = field(default_factory=list)
+    branches: bool = False
+    after: Callable[[int, int], Sequence[Candidate]] | None = None
+    lookup: Callable[[Path], Sequence[Candidate]] | None = None
+    passes: int = 0  # Of a draft model that takes several.
+    _best_path_chance: float = 1.0
 
     @property
     def best_path(self) -> list[int]:
-        """The best candidate for each position."""
+        """The first candidate for each position."""
         return [level[0].token for level in self.levels]
 
     @property
     def last_token(self) -> int:
-        """The best candidate of the last position drafted so far, or the job's own last token if none has been."""
+        """The first candidate of the last position drafted so far, or the job's own last token if none has been."""
         return self.levels[-1][0].token if self.levels else self.job.last_token
 
     @property
     def is_worth_extending(self) -> bool:
-        """Whether there is room for another position, and drafting it is likely to pay.
+        """Whether there is room for another position, and `best_path` is likely enough for drafting it to pay."""
+        return len(self.levels) < self.max_levels and self._best_path_chance >= self.min_chance
 
-        It pays if the chance that the best candidate of every position so far is accepted is at least `min_chance`.
+    def add_level(self, candidates: Sequence[Candidate]) -> None:
+        """Append a draft model's candidates for the position after `best_path`, with the likeliest one first.
+
+        That need not be the one with the best score, since the lookup and the sampler's noise have a say.
         """
-        chance = 1.0
-        for level in self.levels:
-            chance *= self.acceptance.chance(level[0].score)
-        return len(self.levels) < self.max_levels and chance >= self.min_chance
+        path = tuple(self.best_path)
+        self.levels.append(candidates)
+        chances = self.chances(path)
+        self.levels[-1] = ranked = sorted(candidates, key=lambda each: -chances[each.token])
+        self._best_path_chance *= chances[ranked[0].token]
+
+    def chances(self, path: Path) -> dict[int, float]:
+        """Return each token that any proposer offers after `path`, with its chance if all of `path` is accepted."""
+        return self.acceptance.chances(*self._scores(path))
+
+    def likeliest_path(self, start: Path, min_chance: float, max_tokens: int) -> list[int]:
+        """Return the likeliest token after `start`, then after that, and so on while all together have `min_chance`."""
+        path, chance = list[int](), 1.0
+        while len(path) < max_tokens and (chances := self.chances((*start, *path))):
+            token = max(chances, key=chances.__getitem__)
+            if (chance := chance * chances[token]) < min_chance:
+                break
+            path.append(token)
+        return path
 
     def learn(self, tokens: Sequence[int]) -> None:
-        """Update `acceptance` by comparing each position's candidates, verified or not, with the target's `tokens`.
+        """Update `acceptance` by comparing the candidates along the target's `tokens`, verified or not, with those."""
+        for depth, token in enumerate(tokens):
+            self.acceptance.learn(*self._scores(tuple(tokens[:depth])), token)
 
-        Unless `branches` is set, it stops after the first position whose best candidate was wrong.
-        """
-        for level, token in zip(self.levels, tokens, strict=False):
-            for candidate in level:
-                self.acceptance.learn(candidate.score, candidate.token == token)
-            if not self.branches and token != level[0].token:
-                return
+    def _scores(self, path: Path) -> tuple[Scores, Scores]:
+        """Return the draft model's scores after `path`, and the lookup's."""
+        of_lookup = self.lookup(path) if self.lookup else ()
+        return as_sampled(self.job, path, dict(self._of_model(path))), as_sampled(self.job, path, dict(of_lookup))
+
+    def _of_model(self, path: Path) -> Sequence[Candidate]:
+        if (depth := len(path)) >= len(self.levels):
+            return ()
+        if self.after and path:
+            return self.after(depth, path[-1])
+        follows = self.branches or all(level[0].token == token for level, token in zip(self.levels, path, strict=False))
+        return self.levels[depth] if follows else ()
 
 
 class Proposer:
@@ -90,8 +110,12 @@ class Proposer:
     is_free = False  # True if it runs no model, so that drafting takes almost no time.
 
     def propose(self, proposals: Sequence[Proposal], step: Step) -> None:
-        """Append to each proposal's `levels` a list of candidate tokens for each position, for up to `max_levels`."""
+        """Add candidate tokens to each proposal, in one of the ways that `Proposal` describes."""
         raise NotImplementedError
+
+    def must_run(self, job: Job) -> bool:
+        """Whether a draft model must run for a job though the lookup is sure, so as not to fall too far behind."""
+        return False
 
     def prefill(self, step: Step) -> None:
         """Let a draft model that keeps its own KV process the prompt tokens of a prefill step. By default, do nothing.
@@ -114,9 +138,6 @@ def extend(proposals: Sequence[Proposal], next_levels: Callable[[Sequence[Propos
     while proposals:
         grown = [(each, level) for each, level in zip(proposals, next_levels(proposals), strict=True) if level]
         for proposal, level in grown:
-            proposal.levels.append(level)
+            proposal.add_level(level)
+            proposal.passes += 1
         proposals = [proposal for proposal, _ in grown if proposal.is_worth_extending]
-
-
-def _bin(score: float) -> int:
-    return min(int(score * SCORE_BINS), SCORE_BINS - 1)

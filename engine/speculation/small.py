@@ -10,6 +10,7 @@ from engine.speculation.model_proposer import ModelProposer
 from engine.speculation.proposal import Candidate, Proposal, extend
 
 MAX_BACKLOG_TOKENS = 1024  # A draft that has missed more would spend most of an answer catching up.
+MAX_IDLE_TOKENS = 256  # How far it may fall behind while the lookup does the drafting.
 
 
 class SmallProposer(ModelProposer[SmallDraft]):
@@ -20,6 +21,9 @@ class SmallProposer(ModelProposer[SmallDraft]):
         if feeds := {job: feed for job, feed in feeds.items() if feed.tokens}:
             self._run(step, list(feeds.values()), ())
             _record_progress(feeds.items())
+
+    def must_run(self, job: Job) -> bool:
+        return job.computed_tokens - job.sequence.draft_computed_tokens > MAX_IDLE_TOKENS
 
     def propose(self, proposals: Sequence[Proposal], step: Step) -> None:
         share = MAX_ROWS // len(proposals)

@@ -1,13 +1,13 @@
 """Builds draft trees as DDTree does: from all the proposed paths, it takes the prefixes likeliest to be accepted."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple, Self
 
 from engine.scheduling.job import Job
-from engine.speculation.proposal import Proposal
+from engine.speculation.proposal import Path, Proposal
 
 ROOT = -1
 
@@ -24,31 +24,38 @@ class Node(NamedTuple):
     chance: float  # That it and all its ancestors are accepted.
 
 
-def ranked_nodes(proposals: Sequence[Proposal], widths: Mapping[Job, int], total: int) -> list[Node]:
-    """Return up to `total` draft tokens, the likeliest first, with at most `widths[job]` for each job.
+def ranked_nodes(proposals: Sequence[Proposal], widths: Mapping[Job, int], total: int) -> Iterator[Node]:
+    """Yield up to `total` draft tokens, the likeliest first, with at most `widths[job]` for each job.
 
-    A node always comes after its parent, so any prefix of the list forms a tree for each job.
+    A node always comes after its parent, so any first few form a tree for each job. A token that several proposers
+    offer after the same path is one node.
     """
-    heap: list[tuple[float, int, Proposal, Node, int, bool]] = []
+    heap: list[tuple[float, int, Proposal, Path, int]] = []
     arrivals = count()
 
-    def offer(proposal: Proposal, depth: int, parent: int, chance: float) -> None:
-        for rank, (token, score) in enumerate(proposal.levels[depth] if depth < len(proposal.levels) else ()):
-            node = Node(proposal.job, token, parent, chance * proposal.acceptance.chance(score))
-            heappush(heap, (-node.chance, next(arrivals), proposal, node, depth, proposal.branches or rank == 0))
+    def offer(proposal: Proposal, path: Path, parent: int, path_chance: float) -> None:
+        for token, chance in proposal.chances(path).items():
+            heappush(heap, (-path_chance * chance, next(arrivals), proposal, (*path, token), parent))
 
     for proposal in proposals:
-        offer(proposal, 0, ROOT, 1.0)
-    nodes: list[Node] = []
-    taken = Counter[Job]()
-    while heap and len(nodes) < total:
-        _, _, proposal, node, depth, has_children = heappop(heap)
-        if taken[node.job] < widths[node.job]:
-            taken[node.job] += 1
-            if has_children:
-                offer(proposal, depth + 1, len(nodes), node.chance)
-            nodes.append(node)
-    return nodes
+        offer(proposal, (), ROOT, 1.0)
+    taken, place = Counter[Job](), 0
+    while heap and place < total:
+        negated, _, proposal, path, parent = heappop(heap)
+        if taken[proposal.job] < widths[proposal.job]:
+            taken[proposal.job] += 1
+            yield Node(proposal.job, path[-1], parent, -negated)
+            offer(proposal, path, place, -negated)
+            place += 1
+
+
+def accepted_count(nodes: Sequence[Node], job: Job, tokens: Sequence[int]) -> int:
+    """Return how many of `tokens`, from the first, are a path of the job's `nodes`."""
+    parent, depth = ROOT, 0
+    for place, node in enumerate(nodes):
+        if node.job is job and node.parent == parent and depth < len(tokens) and node.token == tokens[depth]:
+            parent, depth = place, depth + 1
+    return depth
 
 
 class Tree(NamedTuple):

@@ -7,9 +7,10 @@ from functools import partial
 
 import pytest
 
+from engine.speculation.acceptance import Acceptance
 from engine.speculation.ngram import NgramProposer
 from engine.speculation.pace import Pace
-from engine.speculation.proposal import Acceptance, Candidate, Proposal
+from engine.speculation.proposal import Candidate, Proposal
 from engine.speculation.tree import Tree, ranked_nodes
 from testkit.drafting import Coach, Rig
 from testkit.models.llama import VOCAB_SIZE
@@ -44,7 +45,7 @@ def admitted(files, cpu):
 def test_the_ngram_proposer_drafts_what_followed_a_match(admitted, tokens, guessed):
     proposal = Proposal(admitted(tokens), 4, Acceptance())
     NgramProposer().propose([proposal], None)
-    assert proposal.best_path == guessed
+    assert proposal.likeliest_path((), 0, 4) == guessed
 
 
 def test_a_tree_is_the_likeliest_prefixes(admitted):
@@ -57,11 +58,32 @@ def test_a_tree_is_the_likeliest_prefixes(admitted):
     for line in (line for depth in range(1, 5) for line in itertools.product(*levels[:depth])):
         tokens = tuple(candidate.token for candidate in line)
         scores[tokens] = scores[tokens[:-1]] * line[-1].score
-    tree = Tree.of(job, ranked_nodes([Proposal(job, 4, Acceptance(), levels=levels, branches=True)], {job: 22}, 64))
-    lines = [()]
+    tree = Tree.of(job, [*ranked_nodes([Proposal(job, 4, Acceptance(), levels=levels, branches=True)], {job: 22}, 64)])
+    assert {(), *paths_of(tree)} == set(sorted(scores, key=scores.get)[-23:])
+
+
+def paths_of(tree):
+    paths = [()]
     for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
-        lines.append((*lines[parent], token))
-    assert set(lines) == set(sorted(scores, key=scores.get)[-23:])
+        paths.append((*paths[parent], token))
+    return paths[1:]
+
+
+def test_a_token_that_both_proposers_offer_is_one_node_and_likelier_than_either_says(admitted):
+    job, levels = admitted([7]), [[Candidate(1, 0.5), Candidate(2, 0.3)]]
+
+    def lookup(path):
+        return {(): [Candidate(1, 0.5)], (2,): [Candidate(5, 0.9)]}.get(path, [])
+
+    nodes = [*ranked_nodes([Proposal(job, 4, Acceptance(), levels=levels, lookup=lookup)], {job: 9}, 9)]
+    assert paths_of(Tree.of(job, nodes)) == [(1,), (2,), (2, 5)]
+    assert nodes[0].chance > 0.6 and nodes[1].chance < 0.3
+
+
+def test_a_drafts_candidates_may_depend_on_their_parent(admitted):
+    job, first = admitted([7]), [Candidate(1, 0.5), Candidate(2, 0.3)]
+    proposal = Proposal(job, 4, Acceptance(), levels=[first] * 2, after=lambda depth, last: [Candidate(10 * last, 0.5)])
+    assert paths_of(Tree.of(job, [*ranked_nodes([proposal], {job: 9}, 9)])) == [(1,), (1, 10), (2,), (2, 20)]
 
 
 def speed_up(files, cpu, costs, draft_s, right_levels, tokens=300):

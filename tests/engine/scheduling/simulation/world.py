@@ -20,6 +20,7 @@ from engine.models.layout import Role
 from engine.models.partition import Partition
 from engine.scheduling.job import Exit
 from engine.settings import STREAMED_CHUNK_TOKENS, EngineSettings
+from engine.speculation.ngram import NgramProposer
 from engine.speculation.speculator import Speculator
 from engine.units import GIB, MIB
 from statemachine import Event, State
@@ -116,7 +117,9 @@ class Simulation:
         for device in self.devices:
             device.embeddings = self.device.embeddings
         truth_of = cache(lambda job: undisturbed_answer(job.owner.prompt, job.seed, job.max_tokens, job.owner.stops))
-        speculator = Speculator(Coach(FakeDraft(self), truth_of, VOCABULARY), Eager(), lambda: 0.0, self._log_error)
+        lookup = [NgramProposer()] if assembly.model.draft else []
+        proposers = [*lookup, Coach(FakeDraft(self), truth_of, VOCABULARY)]
+        speculator = Speculator(proposers, Eager(), lambda: 0.0, self._log_error)
         self.executor = Executor(
             self.runner, speculator, assembly.ledgers, assembly.host, lambda: self.now_s, host_memory.allocate, images
         )
