@@ -67,7 +67,7 @@ class Coach(Proposer):
 
     def _decoy_score(self, may_lead):
         """A decoy that leads is stored first, and the true line must then be moved."""
-        return 0.95 if may_lead and self.random.random() < 0.15 else 0.6
+        return 0.95 if may_lead and self.random.random() < 0.15 else 0.3
 
 
 class Rig:

@@ -90,7 +90,7 @@ class Lookup:
         for end in sorted(lengths, reverse=True):
             ends_by_token[self._token_at(end, path)].append(end)
         longest = {token: max(map(lengths.__getitem__, ends)) for token, ends in ends_by_token.items()}
-        evidence = {}
+        evidence = dict[int, tuple[float, ...]]()
         for token, ends in ends_by_token.items():
             rival_length = max((length for other, length in longest.items() if other != token), default=0)
             resumes = copy is not None and any(0 <= end - copy.source <= MAX_EDIT_TOKENS for end in ends)

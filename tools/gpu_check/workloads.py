@@ -73,8 +73,8 @@ def write_dflash():
 
 
 class VerifyingAll(drafting.Eager):
-    def nodes_worth_verifying(self, streams, chances):
-        return len(chances)
+    def nodes_worth_verifying(self, streams, chances, drafting_s):
+        return len([*chances])
 
 
 def time_dflash_cycle():

@@ -72,7 +72,7 @@ async def test_100_sampled_replies_are_valid_or_end_with_length(smollm_135m, rec
 async def test_tokens_are_equal_alone_batched_drafted_and_preempted(thinker, monkeypatch):
     monkeypatch.setattr(Pace, "is_ready", True)
     monkeypatch.setattr(Pace, "min_chance", lambda *_: 0.0)
-    monkeypatch.setattr(Pace, "nodes_worth_verifying", lambda _, streams, chances: len(chances))
+    monkeypatch.setattr(Pace, "nodes_worth_verifying", lambda _, streams, chances, drafting_s: len([*chances]))
     calling = {"tools": [Tool("store", parameters=record(rows=ROWS))], "tool_choice": "required"}
 
     async def tokens(engine, *indices):
@@ -133,7 +133,7 @@ async def test_a_grammar_that_grows_too_costly_fails_its_own_request(tiny_model,
 async def test_draft_tokens_never_make_a_grammar_give_up_sooner(tiny_model, monkeypatch):
     monkeypatch.setattr(Pace, "is_ready", True)
     monkeypatch.setattr(Pace, "min_chance", lambda *_: 0.0)
-    monkeypatch.setattr(Pace, "nodes_worth_verifying", lambda _, streams, chances: len(chances))
+    monkeypatch.setattr(Pace, "nodes_worth_verifying", lambda _, streams, chances, drafting_s: len([*chances]))
     monkeypatch.setattr("engine.chat.guidance._LIMITS", LLParserLimits(max_lexer_states=300))
     async with running(tiny_model) as engine:
         for seed in range(3):

@@ -39,7 +39,7 @@ def hybrid(tmp_path_factory):
 def every_guess_is_verified(monkeypatch):
     monkeypatch.setattr(Pace, "is_ready", True)
     monkeypatch.setattr(Pace, "min_chance", lambda *_: 0.0)
-    monkeypatch.setattr(Pace, "nodes_worth_verifying", lambda _, streams, chances: len(chances))
+    monkeypatch.setattr(Pace, "nodes_worth_verifying", lambda _, streams, chances, drafting_s: len([*chances]))
     monkeypatch.setattr(Pace, "step_s", lambda *_: 1.0)
 
 
