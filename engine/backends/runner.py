@@ -171,15 +171,16 @@ class Runner:
         """Return the shape (the capacity in rows and in sampled rows) of the program with which to run these batches.
 
         That is the smallest standard size that holds them, if its scratch fits in every device's lease. On a card it
-        may not, as a smaller shape can need more scratch. It is then the first with this purpose in `admitted`, the
-        shapes that the scratch was leased for. It streams experts if that one does.
+        may not, as a smaller shape can need more scratch. It is then the first with this purpose that holds them in
+        `admitted`, the shapes that the scratch was leased for. It streams experts if that one does.
         """
         tight = Shape.holding(len(batches[MAIN].rows), len(batches[MAIN].sampling_rows), purpose)
         if any(shape.is_streamed and shape.purpose is purpose for shape in admitted):
             tight = tight._replace(is_streamed=True)
         if all(pool.scratch and pool.scratch_bytes(tight) <= pool.scratch.nbytes for pool in self._pools):
             return tight
-        return next(shape for shape in admitted if shape.purpose is purpose)
+        holding = (shape for shape in admitted if shape.rows >= tight.rows and shape.outputs >= tight.outputs)
+        return next(shape for shape in holding if shape.purpose is purpose)
 
     def run(self, shape: Shape, batches: Sequence[Batch], *, followup: bool = False) -> None:
         """Run a step's program, each part on its own device, copying activations between devices as needed.

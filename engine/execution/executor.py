@@ -136,20 +136,27 @@ class Executor:
         try:
             runs = dict(zip(step.rows, batches[MAIN].runs, strict=True))
             results = self._runner.sampled_tokens(shape, len(sampling.rows))
-            tokens = [token for token, _ in results]
             output_of = {each.row: output for output, each in enumerate(sampling.rows)}
-            paths = {job: _accepted_rows(run, trees.get(job), tokens, sampling) for job, run in runs.items()}
+            # By row, for each job that has a tree. Every row of a tree is an output.
+            tokens = {
+                job: [results[output_of[runs[job].first_row + row]][0] for row in range(runs[job].rows)]
+                for job in trees
+            }
+            paths = {
+                job: _accepted_rows(run, trees.get(job), tokens.get(job, ()), sampling) for job, run in runs.items()
+            }
             for job, run in runs.items():
                 if positions := job.logprob_positions(run.rows):
                     first = output_of[run.first_row + positions.start - run.computed_tokens]
                     job.new_logprobs = self._prompt_logprobs(job, positions, shape, first, results)
             new_tokens = {}
             for job in step.sampled:
-                outputs = (output_of[runs[job].first_row + row] for row in (paths[job] if trees else paths[job][-1:]))
+                sampled_rows = paths[job] if job in trees else paths[job][-1:]
+                outputs = (output_of[runs[job].first_row + row] for row in sampled_rows)
                 new_tokens[job] = [self._with_logprobs(job, shape, output, *results[output]) for output in outputs]
 
             if self._needs_followup(shape, paths):
-                successors = tokens if trees else _successors(step, new_tokens)
+                successors = _successors(step, tokens, new_tokens)
                 accepted = [batch.with_accepted([*paths.values()], successors) for batch in batches]
                 self._runner.run(shape, accepted, followup=True)
                 has_advanced = True
@@ -174,7 +181,9 @@ class Executor:
                     drafted = [tree.tokens[each] for each in path_to(node, tree.parents)[1:]]
                     sampling.add(job, first_row + node, drafted)
             else:
-                feeds.append(Feed(holdings, start, job.tokens(start, start + rows), images=job.images))
+                # Beside trees, a prompt too leaves its state to the followup, so the step can still be run again.
+                tokens = job.tokens(start, start + rows)
+                feeds.append(Feed(holdings, start, tokens, advances=not trees, images=job.images))
                 for position in job.logprob_positions(rows):
                     sampling.add_likeliest(first_row + position - start)
                 if start + rows == job.length:
@@ -236,18 +245,23 @@ def _accepted_rows(run: Run, tree: Tree | None, tokens: Sequence[int], sampling:
     """Return the rows of one job that stay in its sequence, counted from the job's first row.
 
     Without a draft `tree`, those are all of them. With one, they are its root and the path of draft tokens that match
-    the sampled `tokens`, up to any that the job's grammar could not follow.
+    the `tokens` sampled at its rows, up to any that the job's grammar could not follow.
     """
     if tree is None:
         return range(run.rows)
-    path = tree.accepted(tokens[run.first_row :])  # In a step with trees, every row is an output.
+    path = tree.accepted(tokens)
     return list(takewhile(lambda index: run.first_row + index not in sampling.dropped_rows, path))
 
 
-def _successors(step: Step, new_tokens: Mapping[Job, Sequence[SampledToken]]) -> list[int]:
-    """Return the token that follows each row of a step without draft tokens: the next known one, or the one sampled."""
-    successors = []
+def _successors(
+    step: Step, tree_tokens: Mapping[Job, Sequence[int]], new_tokens: Mapping[Job, Sequence[SampledToken]]
+) -> list[int]:
+    """Return the token that follows each row of a step: the next known one, or else the one sampled there."""
+    successors: list[int] = []
     for job, rows in step.rows.items():
-        start = job.computed_tokens + 1
-        successors += job.tokens(start, start + rows) + [each.token for each in new_tokens.get(job, ())]
+        if job in tree_tokens:
+            successors += tree_tokens[job]
+        else:
+            start = job.computed_tokens + 1
+            successors += job.tokens(start, start + rows) + [each.token for each in new_tokens.get(job, ())]
     return successors

@@ -9,6 +9,7 @@ from engine.scheduling.job import Job, Step
 from engine.scheduling.planner import StepPlanner
 from engine.scheduling.trace import Trace
 from engine.settings import EngineSettings
+from statemachine import State
 
 
 class Grants:
@@ -41,17 +42,17 @@ class Grants:
 
         It also lowers each drafting job's `draft.granted_width`, the least width that it has had, to this step's.
         """
-        wanted_width = self._planner.wanted_width(on_target)
+        wanted_width, width = self._planner.wanted_width(on_target), self._planner.granted_width(step)
         sizes = {
             "chunk_tokens": (self._planner.wanted_chunk(on_target), chunk_tokens),
-            "draft_width": (wanted_width, step.width),
+            "draft_width": (wanted_width, width),
         }
         clamps = {what: granted for what, (requested, granted) in sizes.items() if granted < requested}
         for what, granted in sorted(clamps.items() - self._clamps.items()):
             self._trace.note("clamp", on_target[0], what=what, requested=sizes[what][0], granted=granted)
         self._clamps = clamps
-        for job in (job for job in on_target if wanted_width and job.may_draft):
-            job.draft.granted_width = min(job.draft.granted_width, step.width)
+        for job in (job for job in on_target if wanted_width and job.may_draft and job.machine.state is State.DECODING):
+            job.draft.granted_width = min(job.draft.granted_width, width)
 
     def forget_clamps(self) -> None:
         """Have the next step's clamps traced even if the last step had them too."""

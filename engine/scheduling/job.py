@@ -285,6 +285,12 @@ class Step:
     streams_experts: bool = False  # Whether the host's experts are copied to the cards, and computed there.
     encoding: tuple[Job, ImageSpan] | None = None  # What the image encoder reads.
     parks_target: bool = False  # Whether that is all, and the target makes way for it.
+    drafting: Collection[Job] = ()  # With a `width`, the jobs that decode. Any other job's rows are of its prompt.
+
+    @property
+    def prompt_rows(self) -> int:
+        """How many rows of prompts share the step with the `drafting` jobs. It is 0 if there are no such jobs."""
+        return sum(self.rows.values()) - len(self.drafting) if self.drafting else 0
 
     @cached_property
     def sampled(self) -> list[Job]:
@@ -306,15 +312,18 @@ class Step:
 
     def pages(self, job: Job, kind: PageKind) -> int:
         """Return how many KV pages of a kind the job must hold for this step, for its whole length and any draft."""
-        return job.pages_needed(kind, self.rows.get(job, 0), self.reach_tokens if job.may_draft else 0)
+        return job.pages_needed(kind, self.rows.get(job, 0), self._reach_tokens(job))
 
     def max_length(self, job: Job) -> int:
         """Return how long the job's prompt and output may grow before this step needs another KV page for it.
 
         Room is left for the job's draft tokens.
         """
-        reach_tokens = self.reach_tokens if job.may_draft else 0
+        reach_tokens = self._reach_tokens(job)
         return round_up(job.length_with(reach_tokens), PAGE_TOKENS) - reach_tokens
+
+    def _reach_tokens(self, job: Job) -> int:
+        return self.reach_tokens if job.may_draft and job in self.drafting else 0
 
 
 # What the step loop does at a time: run the model, copy cached state, or start a move of it.

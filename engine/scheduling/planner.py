@@ -1,9 +1,9 @@
 """Finds the largest step that fits in memory for a set of jobs: its prefill chunk and its draft width."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import product, repeat
 
 from engine.memory.encoding import EncodingPool
 from engine.memory.pool import MemoryPool
@@ -119,13 +119,23 @@ class StepPlanner:
         return self._chunk_within(jobs, self._settings.chunk_tokens)
 
     def wanted_width(self, jobs: Sequence[Job]) -> int:
-        """Return the largest draft width that any of the jobs asks for and can use.
+        """Return the largest draft width that any of the decoding jobs asks for and can use.
 
-        It is 0 if speculation is off, or unless every job is decoding, since a prefill step has no idle rows.
+        It is 0 if speculation is off. Beside prompts it is also 0 unless they fill their chunk, since only such steps
+        are alike enough for their times to be learnt, and if the step would stream the host's experts.
         """
-        if not self._settings.speculates or any(job.machine.state is not State.DECODING for job in jobs):
+        streams = _decoding(jobs)
+        if not self._settings.speculates or not streams:
             return 0
-        return max(job.draft.requested_width if job.may_draft else 0 for job in jobs)
+        if len(streams) < len(jobs):
+            rows = sum(share(jobs, chunk_tokens := self.wanted_chunk(jobs)).rows.values())
+            if 0 < rows - len(streams) < chunk_tokens or 0 < self._min_streamed_rows <= rows:
+                return 0
+        return max(job.draft.requested_width if job.may_draft else 0 for job in streams)
+
+    def granted_width(self, step: Step) -> int:
+        """Return the width to report for a step. If there is a draft model, that is the model's, not the lookup's."""
+        return step.width if step.draft_shapes or not self._draft else 0
 
     def largest(self, jobs: Sequence[Job], *, holds_draft: bool, starved: bool) -> tuple[Step, int] | None:
         """Return the best step that fits and its prefill chunk size, or None if not even the smallest step fits.
@@ -168,6 +178,11 @@ class StepPlanner:
         )
         return max(tokens - reach_tokens, 0)
 
+    @property
+    def _min_streamed_rows(self) -> int:
+        """The fewest rows with which a step streams the host's experts, or 0 if none does."""
+        return min(pool.min_streamed_rows for pool in self._pools)
+
     def _embedding_bytes(self, jobs: Sequence[Job]) -> int:
         """Return the bytes on the main device in which these jobs hold, or will hold, their images' embeddings."""
         assert self._encoding is not None
@@ -193,31 +208,43 @@ class StepPlanner:
         rooms[MAIN] -= self._scoring_bytes if scores else 0
         return rooms
 
-    def _drafting(self, step: Step, width: int) -> Step:
-        """Return a step with the same rows that also verifies up to `width` draft tokens, and runs any draft model."""
-        if self._draft is None:
-            return replace(step, width=width, reach_tokens=width)
-        shapes = self._draft.shapes(min(len(step.rows), MAX_DRAFTING_STREAMS))
-        return Step(step.rows, width, True, shapes, max(width, self._draft.reach_tokens))
+    def _verifying(self, plain: Step, widths: Iterable[int], draft: Draft | None) -> Iterator[Step]:
+        """Yield steps with the rows of `plain` that also verify each of `widths` draft tokens, and run any `draft`."""
+        streams = _decoding(plain.rows)
+        for width in widths:
+            step = replace(plain, width=width, reach_tokens=width, drafting=streams)
+            if draft:
+                shapes = draft.shapes(min(len(streams), MAX_DRAFTING_STREAMS))
+                shapes += draft.prefill_shapes(step.prompt_rows) if step.prompt_rows else []
+                step = replace(step, holds_draft=True, draft_shapes=shapes, reach_tokens=max(width, draft.reach_tokens))
+            yield step
 
     def _choices(self, jobs: Sequence[Job], holds_draft: bool) -> Iterator[tuple[Step, int]]:
         """Yield the candidate steps, each with its chunk size, from the best to the smallest.
 
-        First the draft width is clamped. Then the chunk shrinks a little with the draft model resident. Last, the draft
-        model is parked, and the chunk shrinks to its minimum, and then so do the rows for prompts' log-probabilities.
+        First the draft width is clamped. Then the draft model stays resident but proposes nothing, and then the chunk
+        shrinks a little. Last, the draft model is parked, and the chunk shrinks to its minimum, and then so do the rows
+        for prompts' log-probabilities. Whenever the draft model gives way, the lookup is offered every width again.
         """
         wanted, draft = self.wanted_chunk(jobs), self._draft
-        plain = share(jobs, wanted)
-        for width in range(min(self.wanted_width(jobs), self._max_width), 0, -1):
-            yield self._drafting(plain, width), wanted
-
-        is_prefilling = any(job.machine.state is not State.DECODING and job.may_draft for job in jobs)
-        if draft and (holds_draft or (is_prefilling and draft.prefill_shapes(1))):
-            is_persistent = self._settings.draft_residency == "persistent"
-            smallest = self._min_chunk if is_persistent else min(wanted, MIN_FAST_CHUNK_TOKENS)
-            for step, chunk in self._plain_steps(jobs, smallest):
-                shapes = draft.prefill_shapes(sum(step.rows.values())) if is_prefilling else ()
-                yield replace(step, holds_draft=True, draft_shapes=shapes), chunk
+        plain, widest = share(jobs, wanted), min(self.wanted_width(jobs), self._max_width)
+        # Only a step in which every job decodes is repeated without being priced again, so others try fewer widths.
+        is_repeated = len(_decoding(jobs)) == len(jobs)
+        widths = range(widest, 0, -1) if is_repeated or not widest else list(_halvings(widest, 1))
+        lookup_widths = () if self._settings.no_lookup else widths
+        if draft:
+            yield from zip(self._verifying(plain, widths, draft), repeat(wanted))
+            is_prefilling = any(job.machine.state is not State.DECODING and job.may_draft for job in jobs)
+            reads_prompts = is_prefilling and draft.prefill_shapes(1)
+            if holds_draft and not reads_prompts:
+                yield from zip(self._verifying(replace(plain, holds_draft=True), lookup_widths, None), repeat(wanted))
+            if holds_draft or reads_prompts:
+                is_persistent = self._settings.draft_residency == "persistent"
+                smallest = self._min_chunk if is_persistent else min(wanted, MIN_FAST_CHUNK_TOKENS)
+                for step, chunk in self._plain_steps(jobs, smallest):
+                    shapes = draft.prefill_shapes(sum(step.rows.values())) if is_prefilling else ()
+                    yield replace(step, holds_draft=True, draft_shapes=shapes), chunk
+        yield from zip(self._verifying(plain, lookup_widths, None), repeat(wanted))
         yield from self._plain_steps(jobs, self._min_chunk)
         if any(job.owes_prompt_logprobs for job in jobs):
             for logprob_rows in _halvings(MAX_LOGPROB_ROWS // 2, 1):
@@ -228,13 +255,17 @@ class StepPlanner:
 
         Those that stream the host's experts come first, for as long as they have rows enough for that to pay.
         """
-        if min_rows := min(pool.min_streamed_rows for pool in self._pools):
+        if min_rows := self._min_streamed_rows:
             for chunk in _halvings(self._chunk_within(jobs, self._settings.streamed_chunk_tokens), smallest):
                 if sum((step := share(jobs, chunk)).rows.values()) < min_rows:
                     break
                 yield replace(step, streams_experts=True), chunk
         for chunk in _halvings(self.wanted_chunk(jobs), smallest):
             yield share(jobs, chunk), chunk
+
+
+def _decoding(jobs: Iterable[Job]) -> list[Job]:
+    return [job for job in jobs if job.machine.state is State.DECODING]
 
 
 def _first_to_compress(jobs: Sequence[Job]) -> Job | None:

@@ -2,8 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from functools import cached_property
+from typing import Self
 
 from engine.programs.program import bucket
+from engine.scheduling.sharing import SHARED_CHUNK_TOKENS
 
 KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # The curve's corners, in rows.
 PRIOR_ROW_COST = 0.1  # Of each extra row, in one-row steps. It is low, so that wide steps get tried and measured.
@@ -20,13 +23,24 @@ class Pace:
     draft tokens measure that unit, and steps with them measure the curve's shape.
     """
 
-    def __init__(self) -> None:
-        self._priors = [1 + PRIOR_ROW_COST * (rows - 1) for rows in KNOTS]
+    def __init__(self, prior_row_cost: float = PRIOR_ROW_COST, delay_weight: float = 1.0) -> None:
+        """`delay_weight` is how many times over the time that drafting adds to a step must be earned back."""
+        self._prior_row_cost, self.delay_weight = prior_row_cost, delay_weight
+        self._priors = [1 + prior_row_cost * (rows - 1) for rows in KNOTS]
         self._costs, self._visits = list(self._priors), [0] * len(KNOTS)
         self._checked_costs = list(self._priors)
         self._unit_s = self._pass_s = 0.0
         self._seen_rows: set[int] = set()
         self._streams = self._steps_to_check = 0
+
+    @cached_property
+    def beside_prompts(self) -> Self:
+        """The curve for steps that also read a chunk of prompts, whose rows it does not count.
+
+        It is learnt apart, since verifying there also reruns the chunk's recurrent layers. A delay slows the prompts as
+        much as the streams, so it counts twice: the streams must gain a larger share of speed than the prompts lose.
+        """
+        return type(self)(1 / (2 * SHARED_CHUNK_TOKENS), delay_weight=2.0)
 
     @property
     def is_ready(self) -> bool:
@@ -47,13 +61,18 @@ class Pace:
         `streams` is the number of jobs in the step, and `chances` has each token's chance of acceptance, in that order.
         It is read only for as long as more tokens could do better. A step also takes `drafting_s`, however wide it is.
         """
-        best, best_rate, tokens = 0, streams / (self.step_s(streams) + drafting_s), float(streams)
+        plain_s = self.step_s(streams)
+
+        def cost_s(rows: int) -> float:
+            return plain_s + self.delay_weight * (self.step_s(rows) - plain_s + drafting_s)
+
+        best, best_rate, tokens = 0, streams / cost_s(streams), float(streams)
         for rows, chance in enumerate(chances, streams + 1):
             tokens += chance
-            if (rate := tokens / (self.step_s(rows) + drafting_s)) > best_rate:
+            if (rate := tokens / cost_s(rows)) > best_rate:
                 best, best_rate = rows - streams, rate
             elif all(
-                tokens + chance * (more - rows) <= best_rate * (self.step_s(more) + drafting_s)
+                tokens + chance * (more - rows) <= best_rate * cost_s(more)
                 for more in KNOTS[bisect_right(KNOTS, rows) :]
             ):
                 break
@@ -65,7 +84,7 @@ class Pace:
         That is the time of a draft pass and a row for each of the `streams` jobs, over a plain step's, with a margin.
         """
         row_s = (self.step_s(streams + 4) - self.step_s(streams)) / 4
-        return PASS_MARGIN * (self._pass_s + row_s * streams) / self.step_s(streams)
+        return PASS_MARGIN * self.delay_weight * (self._pass_s + row_s * streams) / self.step_s(streams)
 
     def learn_pass(self, seconds: float) -> None:
         """Update the moving average of the time that the draft model takes to draft one position."""
@@ -82,7 +101,7 @@ class Pace:
         if bucket(rows) not in self._seen_rows:  # Its program may have been built just now.
             self._seen_rows.add(bucket(rows))
         elif not self._unit_s:
-            self._unit_s = seconds / (1 + PRIOR_ROW_COST * (rows - 1))
+            self._unit_s = seconds / (1 + self._prior_row_cost * (rows - 1))
         elif rows == streams:
             self._check_unit(seconds / self.step_s(rows))
         elif seconds * MAX_ERROR < self._unit_s:  # More rows cannot cost less than one.

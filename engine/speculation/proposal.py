@@ -118,7 +118,7 @@ class Proposer:
         return False
 
     def prefill(self, step: Step) -> None:
-        """Let a draft model that keeps its own KV process the prompt tokens of a prefill step. By default, do nothing.
+        """Let a draft model that keeps its own KV process a step's prompt tokens. By default, do nothing.
 
         It is called only if memory for the draft model's pass was leased with the step.
         """

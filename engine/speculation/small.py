@@ -17,7 +17,8 @@ class SmallProposer(ModelProposer[SmallDraft]):
     """Runs a small draft model. Only accepted tokens advance its state, so that never has to be rolled back."""
 
     def prefill(self, step: Step) -> None:
-        feeds = {job: self._pending(job, rows) for job, rows in step.rows.items() if job.may_draft}
+        reading = (job for job in step.rows if job.may_draft and job not in step.drafting)
+        feeds = {job: self._pending(job, step.rows[job]) for job in reading}
         if feeds := {job: feed for job, feed in feeds.items() if feed.tokens}:
             self._run(step, list(feeds.values()), ())
             _record_progress(feeds.items())

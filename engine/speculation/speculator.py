@@ -66,27 +66,29 @@ class Speculator:
     def __init__(self, proposers: Sequence[Proposer], pace: Pace, clock_s: Callable[[], float], log_error: Log) -> None:
         self._lookup = next((each for each in proposers if each.is_free), None)
         self._model = next((each for each in proposers if not each.is_free), None)
-        self._pace, self._clock_s, self._log_error = pace, clock_s, log_error
+        self._decoding_pace, self._clock_s, self._log_error = pace, clock_s, log_error
         self._calibrations = defaultdict[bool, Calibration](Calibration)  # For greedy answers, and for sampled ones.
         # Of the step in progress:
+        self._pace = pace
         self._proposals: list[Proposal] = []
         self._nodes: list[Node] = []  # What it verifies.
         self._lookup_nodes: list[Node] = []  # What it would verify without the draft model.
         self._drafting_s = 0.0
 
     def draft(self, step: Step) -> dict[Job, Tree]:
-        """Run the proposers, and return a draft tree for every job of the step, or {} if no token is worth verifying.
+        """Run the proposers, and return a draft tree for every job that decodes, or {} if no token is worth verifying.
 
-        A job without draft tokens gets a tree of one row. In a prefill step, it lets the draft model read the prompt.
+        A job without draft tokens gets a tree of one row. It also lets the draft model read the step's prompts.
         """
         self._proposals, self._nodes, self._drafting_s = [], [], 0.0
-        if self._model and step.draft_shapes and not step.width:
+        self._pace = self._decoding_pace.beside_prompts if step.prompt_rows else self._decoding_pace
+        if self._model and step.draft_shapes and (step.prompt_rows or not step.width):
             self._try(self._model, step.rows, self._model.prefill, step)
         if not step.width or not self._pace.is_ready:
             return {}
 
-        widths = {job: min(step.width, job.draft.requested_width, job.room_tokens) for job in step.rows}
-        min_chance = self._pace.min_chance(len(step.rows))
+        widths = {job: min(step.width, job.draft.requested_width, job.room_tokens) for job in step.drafting}
+        min_chance = self._pace.min_chance(len(step.drafting))
         proposals = [Proposal(job, width, self._record(job).acceptance, min_chance) for job, width in widths.items()]
         self._proposals = [each for each in proposals if each.max_levels]
         if self._lookup:
@@ -96,7 +98,7 @@ class Speculator:
             self._try(self._model, widths, self._run_model, self._model, step, widths)
         for node in self._nodes:
             node.job.draft.proposed += 1
-        return {job: Tree.of(job, self._nodes) for job in step.rows} if self._nodes else {}
+        return {job: Tree.of(job, self._nodes) for job in step.drafting} if self._nodes else {}
 
     def learn(
         self,
@@ -114,8 +116,9 @@ class Speculator:
         """
         if self._model:
             self._try(self._model, last_rows, self._model.after_step, shape, last_rows)
-        streams, proposals, self._proposals = len(step.rows), self._proposals, []
-        if any(job.may_draft for job in step.rows) and all(job.machine.state is State.DECODING for job in step.rows):
+        jobs, rows = step.drafting or step.rows, rows - step.prompt_rows
+        streams, proposals, self._proposals = len(jobs), self._proposals, []
+        if any(job.may_draft for job in jobs) and all(job.machine.state is State.DECODING for job in jobs):
             self._pace.learn_step(streams, rows, seconds)
         tokens = {job: [each.token for each in new] for job, new in sampled.items()}
         for proposal in proposals:
@@ -144,11 +147,11 @@ class Speculator:
         seconds = min(seconds, 2 * self._pace.step_s(rows))  # Anything longer is noise from the machine.
         extra_s = seconds + self._drafting_s - self._pace.step_s(streams + len(self._lookup_nodes))
         extra_tokens = sum(len(new) - 1 - accepted_count(self._lookup_nodes, job, new) for job, new in tokens.items())
-        return extra_tokens / streams - extra_s / self._pace.step_s(streams)
+        return extra_tokens / streams - self._pace.delay_weight * extra_s / self._pace.step_s(streams)
 
     def _worth_verifying(self, step: Step, widths: Mapping[Job, int]) -> list[Node]:
         ranked, kept = tee(ranked_nodes(self._proposals, widths, step.width))
-        count = self._pace.nodes_worth_verifying(len(step.rows), (node.chance for node in ranked), self._drafting_s)
+        count = self._pace.nodes_worth_verifying(len(widths), (node.chance for node in ranked), self._drafting_s)
         return list(islice(kept, count))
 
     def _unpaused(self, proposer: Proposer) -> list[Proposal]:

@@ -69,6 +69,7 @@ def test_the_promises_hold_after_every_step(model, hybrid, drafted, drafter, lar
         hard_cases |= set(Trouble) - {Trouble.UNREAD}
         hard_cases |= {f"left in {state}" for state in TRANSITIONS if state not in TRIED_ELSEWHERE}
         hard_cases |= {f"{move} {role}" for move in ("park", "unpark") for role in ("target", "draft", "drafter")}
+        hard_cases |= {"accepted beside a prompt", "lookup without its draft"}
         hard_cases |= {"clamp chunk_tokens", "clamp draft_width", "evict host", "evict nowhere"}
         hard_cases |= {"failed allocation", "failed copy", "failed launch", "failed read", "logged proposer_failed"}
         hard_cases |= {"passed", "preempt for gave_way", "served after memory returned"}

@@ -27,17 +27,20 @@ class FakeDraft(Proposer):
         self.simulation, self.is_free = simulation, not simulation.assembly.model.draft
 
     def propose(self, proposals, step):
-        self.prefill(step)
+        self._read(dict.fromkeys(step.drafting, 1))
         self.simulation.mishap("proposer")
 
     def after_step(self, shape, last_rows):
         self.simulation.mishap("read")  # As an MTP draft reads the target's state, after any followup.
 
     def prefill(self, step):
+        self._read({job: rows for job, rows in step.rows.items() if job not in step.drafting})
+
+    def _read(self, rows_by_job):
         for pool in self.simulation.assembly.pools:
             assert pool.weights.keys() == pool.shard.weight_groups.keys() and not pool.unloaded, "the draft is parked"
         page_tokens = next(iter(self.simulation.assembly.model.page_bytes)).page_tokens
-        for job, rows in step.rows.items() if not self.is_free else ():
+        for job, rows in rows_by_job.items() if not self.is_free else ():
             pages, start = job.sequence.holdings[0].pages, job.sequence.draft_computed_tokens
             for at in {*range(PAGE_TOKENS - 1, start, PAGE_TOKENS), start - 1} - {-1}:
                 found = slots_of(pages[at // page_tokens]).get(("draft", at))

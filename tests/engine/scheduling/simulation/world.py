@@ -300,6 +300,8 @@ class Simulation:
                     has_same_picks = other.picks == self.device.picks or not other.pool.pages.page_bytes
                     assert has_same_picks and other.tape == self.device.tape, "the answer changed on another device"
                 if not isinstance(turn, Transfer):
+                    self.seen["lookup without its draft"] += turn.width > self.assembly.planner.granted_width(turn)
+                    self.seen["accepted beside a prompt"] += bool(turn.prompt_rows) and max(map(len, picks)) > 1
                     self.step_s, self.stalled_s = 0.01 + 0.001 * sum(turn.rows.values()), 0.0
                     self.now_s += self.step_s
             return picks
