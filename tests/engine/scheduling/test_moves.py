@@ -82,7 +82,8 @@ def test_a_short_chat_does_not_wait_for_a_long_prompt(model):
     long, _ = simulation.submit(2000, 1), simulation.turn()
     short = simulation.submit(20, 10, stops=False)
     for _ in range(10):
-        simulation.turn()
+        if not short.endings:
+            simulation.turn()
     assert short.endings
     assert 512 < long.jobs[0].computed_tokens < 2000
 

@@ -24,6 +24,7 @@ from tests.engine.scheduling.simulation.actors import FLAWS
 from tests.engine.scheduling.simulation.devices import Broken, FakeBuffer
 from tests.engine.scheduling.simulation.footprints import FOOTPRINTS
 from tests.engine.scheduling.simulation.world import Simulation
+from tests.engine.scheduling.test_moves import scene
 
 pytestmark = pytest.mark.slow
 
@@ -188,6 +189,16 @@ def any_step_will_do(self, jobs, **state):
     return sharing.share(jobs, 32), 32
 
 
+def test_a_step_that_is_not_priced_is_caught(hybrid, monkeypatch):
+    """Random runs seldom outgrow memory once admitted, so these two streams are made to."""
+    monkeypatch.setattr(planner.StepPlanner, "largest", any_step_will_do)
+    simulation = scene(hybrid, memory_mib=11)
+    with pytest.raises(AssertionError, match="was not admitted"):
+        for _ in range(2):
+            simulation.submit(100, 500, stops=False)
+        simulation.finish()
+
+
 def only_while_idle(self, job, why, dismiss=Scheduler.dismiss):
     if why.cause != "client_left" or self.lifecycle.in_flight is None:
         dismiss(self, job, why)
@@ -267,7 +278,6 @@ def test_a_planted_bug_in_recurrent_state_is_caught(hybrid, monkeypatch, name, f
     [
         (PagePool, "release", lambda self, pages: None, "pages leaked|kv was not admitted"),
         (FakeBuffer, "copy_from", lambda *arguments: None, "the answer changed"),
-        (planner.StepPlanner, "largest", any_step_will_do, "was not admitted"),
         (planner, "share", newest_prompt_only, "the oldest request does not advance"),
         (Executor, "_needs_followup", lambda *arguments: False, "the answer changed"),
         (Scheduler, "dismiss", only_while_idle, "a cancel was lost"),
@@ -282,7 +292,6 @@ def test_a_planted_bug_in_recurrent_state_is_caught(hybrid, monkeypatch, name, f
     ids=[
         "leaked pages",
         "lost copy",
-        "skipped admission",
         "starvation",
         "no rollback",
         "lost cancel",
