@@ -85,6 +85,12 @@ class Bench:
         """A sequence's lease, which also begins as not-a-number."""
         return self._lease([(state.offset, state.nbytes)])
 
+    def history(self, tokens):
+        """A lease that holds a sequence's output, for its penalties."""
+        lease = self._lease([(0, 4 * len(tokens))])
+        lease.buffer.write(0, np.array(tokens, np.int32).view(np.uint8))
+        return lease
+
     def run(self, ops, inputs, batch, temporaries=()):
         """Run `ops` on f32 `inputs`, and return what the last one wrote."""
         counts = {Extent.ROWS: len(batch.rows), Extent.OUTPUTS: len(batch.sampling_rows)}
@@ -101,8 +107,8 @@ class Bench:
             scratch.write(offsets[rows], np.ascontiguousarray(values, np.float32).ravel().view(np.uint8))
         self.device.run(program, Bindings(scratch, dict(enumerate(self.weights)), self.inputs), batch)
 
-        out = ops[-1].out
-        result = scratch.read(*spans[out]).view(out.format.value)
+        out, self._scratch, self._spans = ops[-1].out, scratch, spans
+        result = self.read(out)
         if out.format is Format.BLOCKS and not isinstance(self.device, OracleDevice):
             result = result.reshape(-1, counts[out.extent], out.terms).transpose(1, 2, 0)
             if out.terms == 2 and isinstance(self.device, CpuDevice):
@@ -110,6 +116,10 @@ class Bench:
                 integers = evens_and_odds.reshape(len(result), -1, BLOCK_VALUES).astype(np.int32)
                 return in_terms(integers, result["scale"][:, 0], 2)
         return result.reshape(counts[out.extent], -1)
+
+    def read(self, rows):
+        """The values of any scratch operand after the last `run`."""
+        return self._scratch.read(*self._spans[rows]).view(rows.format.value)
 
     def _lease(self, spans):
         [lease] = self.ledger.take(Item.SCRATCH, [max(map(sum, spans)) + GUARD_BYTES])

@@ -24,7 +24,7 @@ PREFILL_ROWS, DEEP_TOKENS, KVARN_TOKENS = 512, 100_000, 116_000
 # The tree that `make gpu-check` times: a likely line of 8, and less likely branches from its first nodes.
 TREE_PARENTS = (-1, 0, 1, 2, 3, 4, 5, 6, 0, 0, 1, 1, 2, 8, 10, 3)
 GROUP_BYTES = 1 << 32  # Between the addresses of two groups of weights, or of two recurrent states.
-STEP = struct.Struct("7Q4i")  # As in kernels/step.cuh.
+STEP = struct.Struct("9Q4i")  # As in kernels/step.cuh.
 
 
 @dataclass(frozen=True)

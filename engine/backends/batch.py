@@ -15,6 +15,9 @@ from engine.memory.pages import Page, Window
 from engine.programs.operands import PageKind
 from engine.protocol.constraint import Mask
 from engine.protocol.images import PromptImages
+from engine.protocol.request import BIAS
+
+REPEAT_WINDOW_TOKENS = 64  # The sampling kernels have this too.
 
 
 class Row(NamedTuple):
@@ -58,28 +61,43 @@ class SamplingRow(NamedTuple):
     top_k: int
     top_p: float
     min_p: float
-    first_adjustment: int
-    adjustment_count: int
+    first_bias: int
+    bias_count: int
     mask: int = -1  # An index into `Batch.masks`, or -1 if every token is allowed.
     # Whether to compute the sampled token's log-probability, from the unadjusted logits. That costs extra passes.
     wants_logprob: bool = False
+    penalties: int = -1  # An index into `Batch.penalties`, or -1 if there are none.
 
 
-class Adjustment(NamedTuple):
-    """One token's penalty and bias.
-
-    The token's logit is divided by `penalty` (or multiplied, if the logit is negative), and then `shift` is added.
-    """
+class Bias(NamedTuple):
+    """What is added to one token's logit, after the penalties."""
 
     token: int
-    penalty: float
     shift: float
 
 
+class Penalties(NamedTuple):
+    """One sequence's penalties, with the tokens that they apply to. All of its rows share this record.
+
+    For a row, the draft tokens on its path count as the end of the output. If a token is among the last 64, its logit
+    is divided by `repeat` (or multiplied, if the logit is negative). If it is in the output n times, and n is not 0,
+    `presence + frequency * n` is then subtracted.
+    """
+
+    repeat: float
+    presence: float
+    frequency: float
+    known_tokens: int  # The length of the prompt and the output. Rows from this position on are draft tokens.
+    recent: Sequence[int]  # The last of those tokens. `repeat` sees no others.
+    unstored_count: int  # How many of the last of `recent` are output that is not in `history`.
+    stored_count: int = 0  # How many tokens of output are in `history`.
+    history: Lease | None = None  # The start of the output as int32, on the device that samples.
+
+
 # These use `struct` and not NumPy, whose code would be slow here: each step evicts it from the processor's caches.
-ROW, RUN, SAMPLING_ROW, SAMPLED_TOKEN = Struct("9i"), Struct("8iQ"), Struct("Qififf4i0Q"), Struct("if")
-ADJUSTMENT = np.dtype(list(zip(Adjustment._fields, ["i4", "f4", "f4"], strict=True)))
-Adjustments = Sequence[Adjustment] | NDArray[np.void]  # An array has the type ADJUSTMENT.
+ROW, RUN, SAMPLING_ROW, SAMPLED_TOKEN = Struct("9i"), Struct("8iQ"), Struct("Qififf5i"), Struct("if")
+PENALTIES = Struct("3f5iQ")
+Biases = Sequence[Bias] | NDArray[np.void]  # An array has the type BIAS.
 
 
 @dataclass
@@ -95,8 +113,9 @@ class Batch:
     pages: list[Page | None] = field(default_factory=list)  # Page table 0. None pads it to the length of the others.
     window_pages: dict[tuple[int, int], Page] = field(default_factory=dict)  # By page table, and index in it.
     sampling_rows: list[SamplingRow] = field(default_factory=list)
-    adjustments: Adjustments = field(default_factory=list)
+    biases: Biases = field(default_factory=list)
     masks: Sequence[Mask] = ()
+    penalties: Sequence[Penalties] = ()
 
     @property
     def table_pages(self) -> int:
@@ -203,9 +222,9 @@ class Batch:
         return range(run.first_row, run.first_row + run.visits)
 
     def packed(self) -> tuple[bytes, ...]:
-        """Return the rows, runs, visits, sampling rows, page addresses, adjustments and masks, each as a C array.
+        """Return the batch as C arrays, in the order of the fields of the kernels' Step struct.
 
-        That is the order of the fields of the kernels' Step struct.
+        They are the rows, runs, visits, sampling rows, page addresses, biases, masks, penalties and recent tokens.
         """
         runs = [RUN.pack(*run[:-1], run.recurrent.buffer.address if run.recurrent else 0) for run in self.runs]
         return (
@@ -214,9 +233,19 @@ class Batch:
             array("i", self.visits).tobytes() if self.visits else b"",
             b"".join(starmap(SAMPLING_ROW.pack, self.sampling_rows)),
             self._page_tables(),
-            np.asarray(self.adjustments, ADJUSTMENT).tobytes() if len(self.adjustments) else b"",
+            np.asarray(self.biases, BIAS).tobytes() if len(self.biases) else b"",
             np.array(self.masks, np.uint32).tobytes() if self.masks else b"",
+            *(self._packed_penalties() if self.penalties else (b"", b"")),
         )
+
+    def _packed_penalties(self) -> tuple[bytes, bytes]:
+        """Return the penalties' records, and their recent tokens, one sequence's after another."""
+        records, tokens = [], array("i")
+        for *settings, recent, unstored_count, stored_count, history in self.penalties:
+            address = history.buffer.address if history else 0
+            records.append(PENALTIES.pack(*settings, len(tokens), len(recent), unstored_count, stored_count, address))
+            tokens.extend(recent)
+        return b"".join(records), tokens.tobytes()
 
     def _page_tables(self) -> bytes:
         """Return the addresses in all the page tables, one table after another, with 0 where there is no page."""

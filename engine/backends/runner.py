@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.backends.batch import SAMPLED_TOKEN, Adjustments, Batch, SamplingRow
+from engine.backends.batch import SAMPLED_TOKEN, Batch, Biases, Penalties, SamplingRow
 from engine.backends.cpu.quantising import quantised_to_q8_0
 from engine.backends.device import Bindings, Device
 from engine.backends.expert_copies import ExpertCopies
@@ -143,14 +143,17 @@ class Runner:
         self,
         feeds: Sequence[Feed],
         sampling_rows: Iterable[SamplingRow],
-        adjustments: Adjustments = (),
+        biases: Biases = (),
         masks: Sequence[Mask] = (),
+        penalties: Sequence[Penalties] = (),
         *,
         for_draft: bool = False,
     ) -> list[Batch]:
         """Build a step's batch for each site. They differ only in their pages and recurrent state."""
         sampling_rows = list(sampling_rows)
-        batches = [Batch(sampling_rows=sampling_rows, adjustments=adjustments, masks=masks) for _ in self._sites]
+        batches = [
+            Batch(sampling_rows=sampling_rows, biases=biases, masks=masks, penalties=penalties) for _ in self._sites
+        ]
         is_causal = self.model.has_bidirectional_images and not for_draft
         for holdings, computed_tokens, tokens, parents, advances, images in feeds:
             for batch, held in zip(batches, holdings, strict=True):

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from engine.backends.batch import Batch, Run, path_to
+from engine.backends.batch import Batch, Run
 from engine.backends.runner import Feed, Runner
 from engine.errors import STEP_ERRORS, StateSpoiled
 from engine.execution.encoding import ImageRunner
@@ -177,9 +177,7 @@ class Executor:
             holdings, start = job.sequence.holdings, job.sequence.computed_tokens
             if tree := trees.get(job):
                 feeds.append(Feed(holdings, start, tree.tokens, tree.parents, advances=False, images=job.images))
-                for node in range(len(tree.tokens)):
-                    drafted = [tree.tokens[each] for each in path_to(node, tree.parents)[1:]]
-                    sampling.add(job, first_row + node, drafted)
+                sampling.add(job, first_row, tree.tokens, tree.parents)
             else:
                 # Beside trees, a prompt too leaves its state to the followup, so the step can still be run again.
                 tokens = job.tokens(start, start + rows)
@@ -189,7 +187,7 @@ class Executor:
                 if start + rows == job.length:
                     sampling.add(job, first_row + rows - 1)
             first_row += len(feeds[-1].tokens)
-        return self._runner.batches(feeds, sampling.rows, sampling.adjustments(), sampling.masks)
+        return self._runner.batches(feeds, sampling.rows, sampling.biases(), sampling.masks, sampling.penalties)
 
     def _prompt_logprobs(
         self, job: Job, positions: range, shape: Shape, first_output: int, results: Sequence[tuple[int, float]]

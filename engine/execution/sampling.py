@@ -1,79 +1,113 @@
-"""Turns each job's sampling settings into the records that the sampling kernels read, and logits into top logprobs."""
+"""Turns each job's sampling settings into the records that the sampling kernels read, and logits into top logprobs.
 
-from collections import Counter
+The kernels apply the penalties. They count a sequence's output for themselves, from a copy of it on their device (see
+scheduling/histories.py), and find a row's draft tokens by following its parents. So a step sends only the last few
+tokens of each sequence, once, however long its output and however many rows it has.
+"""
+
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.backends.batch import ADJUSTMENT, Adjustments, SamplingRow
+from engine.backends.batch import REPEAT_WINDOW_TOKENS, Biases, Penalties, SamplingRow
 from engine.errors import Unserved
 from engine.protocol.constraint import Mask
-from engine.protocol.request import Logprob
+from engine.protocol.request import BIAS, Logprob
 from engine.scheduling.job import Job
 
-REPEAT_WINDOW_TOKENS = 64
+STORED_AT_ONCE_TOKENS = 64  # A copy to a card costs more than sending this many tokens with each step.
 
 
 class SamplingBatch:
-    """The sampling settings, grammar masks and penalties for every output row of one step."""
+    """The sampling settings, grammar masks, biases and penalties for every output row of one step."""
 
     def __init__(self) -> None:
         self.rows: list[SamplingRow] = []
         self.masks: list[Mask] = []
+        self.penalties: list[Penalties] = []
         self.dropped_rows: set[int] = set()  # Draft tokens that a grammar could not follow. They must not be accepted.
-        self._adjustments: list[NDArray[np.void]] = []
-        self._adjustment_count = 0
-        self._bias_spans: dict[int, tuple[int, int]] = {}  # By the id of a Sampling that has a bias and no penalty.
+        self._biases: list[NDArray[np.void]] = []
+        self._first_biases: dict[int, int] = {}  # By the id of a Sampling, which the answers to one request share.
 
-    def add(self, job: Job, row: int, drafted: Sequence[int] = ()) -> None:
-        """Add the settings to sample a job's next token at `row`, as if it had already produced the `drafted` tokens.
+    def add(self, job: Job, first_row: int, tokens: Sequence[int] = (0,), parents: Sequence[int] = (-1,)) -> None:
+        """Add the settings to sample a job's next token at `first_row`, and at each row of a draft tree rooted there.
 
-        If the job's grammar or penalties raise, the row is still sampled, so that the step goes on for the other jobs.
-        The error is kept in `job.failure`, which fails the request. But if the grammar only cannot follow `drafted`,
-        the row joins `dropped_rows` instead, so that its draft token is not accepted.
+        If the job's grammar or penalties raise, the rows are still sampled, so that the step goes on for the other
+        jobs. The error is kept in `job.failure`, which fails the request. But if the grammar only cannot follow a draft
+        token, its row joins `dropped_rows` instead, so that the token is not accepted.
         """
-        how, span, mask_index = job.sampling, (0, 0), -1
+        _store_output(job)
+        how, biases, penalties = job.sampling, (0, 0), -1
         try:
-            span = self._adjust(job, drafted)
-            if job.constraint and not job.failure and (mask := job.constraint.mask(job.output, drafted)) is not None:
-                mask_index = len(self.masks)
-                self.masks.append(mask)
+            biases, penalties = self._add_biases(job), self._add_penalties(job)
         except Exception as error:
-            if drafted and isinstance(error, Unserved):
-                self.dropped_rows.add(row)
-            else:
-                job.failure = error
-        filters = (how.temperature, min(how.top_k, 2**31 - 1), how.top_p, how.min_p)
-        self.rows.append(SamplingRow(job.seed, row, *filters, *span, mask_index, job.top_logprobs is not None))
+            job.failure = error
+        masks = self._add_masks(job, first_row, tokens, parents) if job.constraint else [-1] * len(tokens)
+        shared = (how.temperature, min(how.top_k, 2**31 - 1), how.top_p, how.min_p, *biases)
+        seed, wants_logprob = job.seed, job.top_logprobs is not None
+        self.rows += [
+            SamplingRow(seed, row, *shared, mask, wants_logprob, penalties) for row, mask in enumerate(masks, first_row)
+        ]
 
     def add_likeliest(self, row: int) -> None:
         """Add the settings to find the likeliest token at `row` and its log-probability, with no bias or mask."""
         self.rows.append(SamplingRow(0, row, 0, 0, 1, 0, 0, 0, wants_logprob=True))
 
-    def adjustments(self) -> Adjustments:
-        """Return the logit biases and penalties of all the rows, as one array."""
-        if len(self._adjustments) > 1:
-            return np.concatenate([each.view(np.uint8) for each in self._adjustments]).view(ADJUSTMENT)
-        return self._adjustments[0] if self._adjustments else ()
+    def biases(self) -> Biases:
+        """Return the logit biases of all the requests, as one array."""
+        if len(self._biases) > 1:
+            return np.concatenate([each.view(np.uint8) for each in self._biases]).view(BIAS)
+        return self._biases[0] if self._biases else ()
 
-    def _adjust(self, job: Job, drafted: Sequence[int]) -> tuple[int, int]:
-        """Append a row's records of logit bias and penalties to the step's array, and return their start and count.
-
-        Rows that have a bias but no penalty, and the same Sampling object, share one copy of the records.
-        """
+    def _add_biases(self, job: Job) -> tuple[int, int]:
+        """Add the logit biases of a job's request, unless another of its jobs has, and return their start and count."""
         how = job.sampling
-        if how.repeat_penalty != 1 or how.presence_penalty or how.frequency_penalty:
-            return self._append(_penalised(job, drafted))
-        if how.logit_bias and id(how) not in self._bias_spans:
-            self._bias_spans[id(how)] = self._append(_records(*how.sorted_bias))
-        return self._bias_spans.get(id(how), (0, 0))
+        if not how.logit_bias:
+            return 0, 0
+        if id(how) not in self._first_biases:
+            self._biases.append(how.bias_array)
+            self._first_biases[id(how)] = sum(map(len, self._biases[:-1]))
+        return self._first_biases[id(how)], len(how.logit_bias)
 
-    def _append(self, adjustments: NDArray[np.void]) -> tuple[int, int]:
-        first = self._adjustment_count
-        self._adjustments.append(adjustments)
-        self._adjustment_count += len(adjustments)
-        return first, len(adjustments)
+    def _add_penalties(self, job: Job) -> int:
+        """Add a job's penalties and return their index, or -1 if it has none."""
+        how, sequence = job.sampling, job.sequence
+        if how.repeat_penalty == 1 and not how.counts_output:
+            return -1
+        unstored_count = len(job.output) - sequence.stored_output_tokens if how.counts_output else 0
+        recent_count = max(unstored_count, REPEAT_WINDOW_TOKENS if how.repeat_penalty != 1 else 0)
+        self.penalties.append(
+            Penalties(
+                repeat=how.repeat_penalty,
+                presence=how.presence_penalty,
+                frequency=how.frequency_penalty,
+                known_tokens=job.length,
+                recent=job.tokens(job.length - recent_count, job.length),
+                unstored_count=unstored_count,
+                stored_count=sequence.stored_output_tokens,
+                history=sequence.history,
+            )
+        )
+        return len(self.penalties) - 1
+
+    def _add_masks(self, job: Job, first_row: int, tokens: Sequence[int], parents: Sequence[int]) -> list[int]:
+        """Add the grammar's mask for each row of a job's tree, and return their indices, with -1 where it has none."""
+        assert job.constraint is not None
+        indices, paths = [-1] * len(tokens), list[list[int]]()
+        for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
+            paths.append(drafted := [] if parent < 0 else [*paths[parent], token])
+            try:
+                if not job.failure and (mask := job.constraint.mask(job.output, drafted)) is not None:
+                    indices[node] = len(self.masks)
+                    self.masks.append(mask)
+            except Exception as error:
+                if drafted and isinstance(error, Unserved):
+                    self.dropped_rows.add(first_row + node)
+                else:
+                    job.failure = error
+        return indices
 
 
 def alternatives(logits: NDArray[np.float32], token: int, logprob: float, count: int) -> list[Logprob]:
@@ -84,34 +118,13 @@ def alternatives(logits: NDArray[np.float32], token: int, logprob: float, count:
     return sorted(map(Logprob, tokens.tolist(), logprobs.tolist()), key=lambda each: (-each.logprob, each.token))
 
 
-def _penalised(job: Job, drafted: Sequence[int]) -> NDArray[np.void]:
-    """Return a record (token, repeat penalty, logit shift) for each token that the job biases or penalises.
+def _store_output(job: Job) -> None:
+    """Append a job's new output to its history on the device, if it has one and enough has gathered.
 
-    The `drafted` tokens count as output. The shift is the bias less the presence and frequency penalties. There can be
-    thousands of records and every other stream waits for them, so they are not looped over in Python.
+    Output is never taken back, so this need not be undone if the step fails.
     """
-    how, recent, counts = job.sampling, [], Counter[int]()
-    if how.repeat_penalty != 1:
-        recent = [*job.tokens(job.length - REPEAT_WINDOW_TOKENS, job.length), *drafted][-REPEAT_WINDOW_TOKENS:]
-    if how.presence_penalty or how.frequency_penalty:
-        counts = job.output_counts.copy()
-        counts.update(drafted)
-    repeated, counted = np.array(recent, np.int32), np.fromiter(counts, np.int32, len(counts))
-    times = np.fromiter(counts.values(), np.float64, len(counts))
-
-    tokens, shifts = how.sorted_bias
-    penalised = np.union1d(repeated, counted)
-    places = tokens.searchsorted(penalised)
-    is_unbiased = places == tokens.searchsorted(penalised, "right")
-    tokens = np.insert(tokens, places[is_unbiased], penalised[is_unbiased])
-    shifts = np.insert(shifts, places[is_unbiased], 0.0)
-    shifts[tokens.searchsorted(counted)] -= how.presence_penalty + how.frequency_penalty * times
-    records = _records(tokens, shifts)
-    records["penalty"][tokens.searchsorted(repeated)] = how.repeat_penalty
-    return records
-
-
-def _records(tokens: NDArray[np.int32], shifts: NDArray[np.float64]) -> NDArray[np.void]:
-    records = np.empty(len(tokens), ADJUSTMENT)
-    records["token"], records["penalty"], records["shift"] = tokens, 1.0, shifts
-    return records
+    sequence = job.sequence
+    if sequence.history and len(job.output) - sequence.stored_output_tokens >= STORED_AT_ONCE_TOKENS:
+        new = array("i", job.output[sequence.stored_output_tokens :])
+        sequence.history.buffer.write(sequence.stored_output_tokens * new.itemsize, np.frombuffer(new, np.uint8))
+        sequence.stored_output_tokens += len(new)

@@ -31,6 +31,7 @@ class Item(StrEnum):
     KV = "kv"
     WINDOW = "window"  # The KV of layers with a sliding window.
     RECURRENT = "recurrent"
+    PENALTIES = "penalties"  # The output that the presence and frequency penalties count.
     SCRATCH = "scratch"
     STAGING = "staging"  # The buffers that the host's experts are streamed into.
     EXPERT_CACHE = "expert_cache"

@@ -69,6 +69,11 @@ class MemoryPool:
             for first in range(min(STAGING_BUFFERS, len(self.host_experts)))
         ]
 
+    @property
+    def samples(self) -> bool:
+        """Whether this device has the output head, and so samples the tokens."""
+        return self._partition.site_holding(Shape(1, 1), self.model.sampled_tokens) == self._site
+
     def scratch_bytes(self, shape: Shape) -> int:
         """Return the size of the scratch lease that a step of this shape needs on this device, with kernel workspace.
 

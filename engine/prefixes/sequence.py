@@ -59,6 +59,8 @@ class SequenceState:
     awaits: Transfer | None = None  # While it is set, steps go on without this sequence.
     embeddings: Lease | None = None  # Those of the `encoded` image spans, on the main device.
     encoded: dict[ImageSpan, int] = field(default_factory=dict)  # Each span's first row in `embeddings`.
+    history: Lease | None = None  # A copy of the output for the penalties to count, on the device that samples.
+    stored_output_tokens: int = 0  # How many tokens are in it.
 
     # The prefix cache reads and writes the rest.
     uses_cache: bool

@@ -15,6 +15,7 @@ from engine.protocol.images import PromptImages
 CompressionMode = Literal["off", "auto", "always"]
 Messages = Sequence[Mapping[str, Any]]
 
+BIAS = np.dtype([("token", "i4"), ("shift", "f4")])  # As the sampling kernels read a logit bias.
 _SUPPRESSED = -1e20  # Far below the bias of a token that a request bans, and still finite in float32.
 
 
@@ -32,12 +33,15 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None  # Any integer; None draws a fresh one.
 
+    @property
+    def counts_output(self) -> bool:
+        """Whether a penalty depends on all of the output so far."""
+        return bool(self.presence_penalty or self.frequency_penalty)
+
     @cached_property
-    def sorted_bias(self) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
-        """The tokens of `logit_bias` in ascending order, and their biases."""
-        tokens = np.fromiter(self.logit_bias, np.int32, len(self.logit_bias))
-        order = tokens.argsort()
-        return tokens[order], np.fromiter(self.logit_bias.values(), np.float64, len(tokens))[order]
+    def bias_array(self) -> NDArray[np.void]:
+        """`logit_bias` as an array of the type BIAS."""
+        return np.fromiter(self.logit_bias.items(), BIAS, len(self.logit_bias))
 
     def suppressing(self, tokens: Sequence[int]) -> "Sampling":
         """Return these settings with a bias that puts the tokens below all others, whatever bias they had."""

@@ -129,7 +129,7 @@ class Job:
     asked_tokens: int | None = field(init=False)  # The output limit that was requested.
     reported_logprobs: int = 0  # Of the prompt's tokens. The row at this position gives the next one.
     output: list[int] = field(default_factory=list)
-    output_counts: Counter[int] = field(default_factory=Counter)
+    output_counts: Counter[int] = field(default_factory=Counter)  # For drafts. The sampler counts for itself.
     cache_use: CacheUse = field(default_factory=CacheUse)
     compression: CompressionUse | None = None
     draft: DraftUse = field(default_factory=lambda: DraftUse(0, 0))

@@ -14,6 +14,7 @@ from engine.memory.scoring import ScoringPool
 from engine.models.partition import MAIN
 from engine.prefixes.sequence import SequenceState
 from engine.prefixes.store import CacheStore, Demand
+from engine.scheduling.histories import Histories
 from engine.scheduling.job import Job, Step
 from engine.scheduling.trace import Trace
 
@@ -29,6 +30,7 @@ class Parking:
     ) -> None:
         self._pools, self._scoring, self._store, self._trace = pools, scoring, store, trace
         self._encoding = encoding
+        self.histories = Histories(pools)
         self.holds_draft = False
         self._parked_groups = 0  # How many of the target's weight groups are parked.
 

@@ -232,6 +232,8 @@ class Scheduler:
         """Release all that the running jobs do not need between two steps, apart from the cache."""
         self._repeated_step = None
         self._parking.shed(self.running[0], cause)
+        for job in self.running:
+            self._parking.histories.release(job.sequence)
 
     def preempt_newest(self, cause: str) -> None:
         self.lifecycle.preempt(next_to_preempt(self.running), cause)
@@ -330,6 +332,7 @@ class Scheduler:
                     pool.lease_scratch(*step.shapes)
                 for job in begun:
                     pool.grow(job.sequence.holdings[site], {kind: step.pages(job, kind) for kind in pool.page_pools})
+            self._parking.histories.lease()
         self._parking.unpark_for(step, self.running[0])
         self._repeated_step = None if self._starved else RepeatedStep.of(step, self.running, self._pools)
         self._next_pages, kind = None, self._cache.store.tree_kind
@@ -372,6 +375,7 @@ class Scheduler:
             for pool, holding in zip(self._pools, job.sequence.holdings, strict=True):
                 pool.shrink_windows(holding, {kind: step.pages(job, kind) for kind in holding.windows})
         demand = self._planner.demand(step, on_target)
+        demand = self._parking.histories.make_way(demand, on_target, starved=self._starved)
         if step.parks_target:
             return self._parking.make_way_for_encoding(step, demand.pages, starved=self._starved)
         return self._parking.make_way(step, demand, self.running[0], starved=self._starved)

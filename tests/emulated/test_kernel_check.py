@@ -42,7 +42,8 @@ BUGS = {
     "a tree's nodes are stored by position": ("place.slot % PAGE_TOKENS", "place.position % PAGE_TOKENS", "attend"),
     "splits are merged without rescaling": ("old_share = expf(max_score - base)", "old_share = 1", "attend"),
     "top-p keeps too few": ("(double)params.top_p * mass", "0.9 * params.top_p * mass", "sample"),
-    "penalties favour negative logits": ("logit * adjustment.penalty", "logit * adjustment.penalty + 9", "sample"),
+    "penalties favour negative logits": ("logit * repeat", "logit * repeat + 9", "sample"),
+    "stored output is not penalised": ("index < penalties.stored_count", "index < 0", "sample"),
     "the last expert is left out": ("rank < used; rank++", "rank < used - 1; rank++", "mix"),
 }
 # The same for what other families add, after the family that shows the bug.

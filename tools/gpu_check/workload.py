@@ -5,7 +5,7 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
-from engine.backends.batch import Adjustment, Batch, SamplingRow
+from engine.backends.batch import Batch, Bias, Penalties, SamplingRow
 from engine.backends.cuda.catalogue import (
     ATTENTION_SAMPLES,
     DEEPSEEK_MODULES,
@@ -147,13 +147,16 @@ def run_hadamard(device):
 
 
 def run_long_sample(device):
-    """With floors within the sampler's shortlist, and below it."""
+    """With floors within the sampler's shortlist, and below it, and with penalties on a draft token."""
     step, logits, batch = Builder(), Rows(Extent.OUTPUTS, 9000), chain([0, 0])
     step.sample(logits)
     batch.sampling_rows = [
-        SamplingRow(0, row, 1, top_k, 0.9, 0, 0, 0, wants_logprob=True) for row, top_k in enumerate((40, 0))
+        SamplingRow(0, row, 1, top_k, 0.9, 0, 0, 0, wants_logprob=True, penalties=row - 1)
+        for row, top_k in enumerate((40, 0))
     ]
-    run_on(device, None, step.ops, {logits: Weights().normal(2, logits.width)}, batch)
+    with Bench(device) as bench:
+        batch.penalties = [Penalties(1.1, 0.5, 0.2, 1, [8999, 0, 5], 2, 1500, bench.history(range(1500)))]
+        bench.run(step.ops, {logits: Weights().normal(2, logits.width)}, batch)
 
 
 def run_model(device, head_dim):
@@ -163,8 +166,8 @@ def run_model(device, head_dim):
     with Rig(llama(f"heads-of-{head_dim}", **sizes, finer=Q4_K).path(), device) as rig:
         streams = rig.streams(2, 320)
         rig.run(rig.batch(streams[:1], 0, 131, outputs=0))
-        batch = rig.batch(streams, 300, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, adjustment_count=1)
-        batch.adjustments.append(Adjustment(3, 1.1, -0.5))
+        batch = rig.batch(streams, 300, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, bias_count=1)
+        batch.biases.append(Bias(3, -0.5))
         batch.sampling_rows[1], batch.masks = batch.sampling_rows[1]._replace(mask=0), [mask_of(range(0, 100, 3), 100)]
         rig.run(batch)
         rig.step(("tree", range(62)))

@@ -20,8 +20,9 @@ class Step(ctypes.Structure):
     _fields_ = (
         *(
             (name, c_char_p)
-            for name in ("leases", "rows", "runs", "visits", "sampling_rows", "pages", "adjustments", "masks")
+            for name in ("leases", "rows", "runs", "visits", "sampling_rows", "pages", "biases", "masks", "penalties")
         ),
+        ("recent_tokens", c_char_p),
         *((name, c_int32) for name in ("row_count", "run_count", "output_count", "table_pages", "threads")),
         ("beside_card", c_int32),
         ("workspace", c_void_p),

@@ -8,7 +8,7 @@ from engine.backends.cuda.driver import Card
 from engine.backends.cuda.footprint import INPUT_BYTES
 from engine.backends.device import Bindings
 
-STEP = struct.Struct("7Q4i")
+STEP = struct.Struct("9Q4i")
 ALIGNMENT_BYTES = 16
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.backends.batch import Batch, SamplingRow
+from engine.backends.batch import REPEAT_WINDOW_TOKENS, Batch, SamplingRow
 from engine.backends.draws import gumbel_noise
 
 TOP_WEIGHT = 2**30  # The most likely token's weight. Weights are integers, so they sum the same in any order.
@@ -20,10 +20,23 @@ def sample(logits: NDArray[Any], sampling: SamplingRow, batch: Batch) -> tuple[i
     return token, logits[token] - np.logaddexp.reduce(logits.astype(np.float64)) if sampling.wants_logprob else 0
 
 
+def _penalised(logits: NDArray[Any], sampling: SamplingRow, batch: Batch) -> NDArray[Any]:
+    how, row, drafted = batch.penalties[sampling.penalties], batch.rows[sampling.row], list[int]()
+    while row.position >= how.known_tokens:
+        drafted, row = [row.token, *drafted], batch.rows[row.parent]
+    stored = how.history.buffer.read(0, 4 * how.stored_count).view(np.int32) if how.history else ()
+    output = [*stored, *how.recent[len(how.recent) - how.unstored_count :], *drafted]
+    window = [*how.recent, *drafted][-REPEAT_WINDOW_TOKENS:]
+
+    logits, uses = logits.copy(), np.bincount(np.array(output, int), minlength=len(logits)).astype(np.float32)
+    logits[window] = np.where(logits[window] > 0, logits[window] / how.repeat, logits[window] * how.repeat)
+    return np.where(uses > 0, logits - (how.presence + how.frequency * uses), logits)
+
+
 def _sample_token(logits: NDArray[Any], sampling: SamplingRow, batch: Batch) -> int:
-    logits = logits.copy()
-    for token, penalty, shift in batch.adjustments[sampling.first_adjustment :][: sampling.adjustment_count]:
-        logits[token] = (logits[token] / penalty if logits[token] > 0 else logits[token] * penalty) + shift
+    logits = _penalised(logits, sampling, batch) if sampling.penalties >= 0 else logits.copy()
+    for token, shift in batch.biases[sampling.first_bias :][: sampling.bias_count]:
+        logits[token] += shift
     if sampling.mask >= 0:
         allowed = np.unpackbits(batch.masks[sampling.mask].view(np.uint8), count=len(logits), bitorder="little")
         logits = np.where(allowed, np.fmax(logits, np.finfo(np.float32).min), -np.inf)

@@ -161,13 +161,17 @@ async def test_a_large_bias_is_read_once_and_not_for_every_token(tiny_model):
             self.reads += 1
             return super().__iter__()
 
+        def items(self):
+            self.reads += 1
+            return super().items()
+
     async with running(tiny_model) as engine:
         for penalty in (0.0, 0.5):
             bias = CountedBias.fromkeys(range(200), 1.0)
             await logprobs_of(
                 engine, replace(REQUEST, n=2, sampling=Sampling(logit_bias=bias, presence_penalty=penalty))
             )
-            assert bias.reads <= 2
+            assert 0 < bias.reads <= 2
 
 
 async def test_the_event_loop_runs_between_requests_that_hang_up_together(tiny_model):

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 
+from engine.execution import sampling
 from engine.files import ModelFile
 from engine.models.drafts import SmallDraft
 from engine.models.model import Model
@@ -18,6 +19,12 @@ from testkit.models.families import write_family
 from testkit.models.llama import write_llama
 from testkit.models.stand_ins import QWEN36_27B
 from testkit.models.vision import write_encoder
+
+
+@pytest.fixture(autouse=True)
+def early_histories(monkeypatch):
+    """Most simulated answers are too short to be stored on the device otherwise."""
+    monkeypatch.setattr(sampling, "STORED_AT_ONCE_TOKENS", 2)
 
 
 @pytest.fixture(scope="session")

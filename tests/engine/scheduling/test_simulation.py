@@ -78,7 +78,7 @@ def test_the_promises_hold_after_every_step(model, hybrid, drafted, drafter, lar
         hard_cases |= {"step beside a paused job", "stream waited", "read from disk", "damaged entry"}
         hard_cases |= {f"{lane.name.lower()} failed" for lane in Lane} | {"disk_write lost its source"}
         hard_cases |= {"eviction given up", "host given up", "host lost its source", "disk_read given up"}
-        hard_cases |= {f"failed {flaw}" for flaw in FLAWS}
+        hard_cases |= {f"failed {flaw}" for flaw in FLAWS} | {"history read", "history rebuilt", "history gave way"}
         assert not hard_cases - set(seen), "the simulation does not reach these"
 
 
@@ -109,7 +109,7 @@ def test_the_promises_hold_on_several_cards(deep, drafter, cards, footprint, usu
     seen = simulate(lambda seed: deep[seed % 3], seeds := seeds_of(usual_seeds), drafter, footprint, cards)
     if len(seeds) >= 9:
         hard_cases = {"rollback", "preempt", "cache hit", "evict host", "sleep", "park draft", "park target"}
-        hard_cases |= {"read from disk", "step beside a paused job"}
+        hard_cases |= {"read from disk", "step beside a paused job", "history read"}
         assert not hard_cases - set(seen), "the simulation does not reach these"
 
 

@@ -83,9 +83,10 @@ typedef struct {
     float temperature;
     int32_t top_k;
     float top_p, min_p;
-    int32_t first_adjustment, adjustment_count;
+    int32_t first_bias, bias_count;
     int32_t mask;  // An index into the step's masks, or -1 if every token is allowed.
     int32_t wants_logprob;
+    int32_t penalties;  // An index into the step's penalties, or -1.
 } SamplingRow;
 
 typedef struct {
@@ -95,8 +96,17 @@ typedef struct {
 
 typedef struct {
     int32_t token;
-    float penalty, shift;
-} Adjustment;
+    float shift;
+} Bias;
+
+typedef struct {
+    float repeat, presence, frequency;
+    int32_t known_tokens;  // Rows from this position on are draft tokens.
+    int32_t first_recent, recent_count;  // Where the sequence's last tokens are in the step's `recent_tokens`.
+    int32_t unstored_count;  // How many of the last of those are output that is not in `history`.
+    int32_t stored_count;
+    const int32_t *history;
+} Penalties;
 
 // One query's partial attention result over one split of the pages: see attention.h.
 enum { SPLITS = 8, SPLIT_QUERIES = 128 };
@@ -122,8 +132,10 @@ typedef struct {
     const int32_t *visits;
     const SamplingRow *sampling_rows;
     uint8_t *const *pages;  // The page tables, one after another. A page behind a window is null.
-    const Adjustment *adjustments;
+    const Bias *biases;
     const uint32_t *masks;  // Each mask has a bit for every token, padded to whole words.
+    const Penalties *penalties;
+    const int32_t *recent_tokens;
     int32_t row_count, run_count, output_count, table_pages, threads;
     int32_t beside_card;   // Whether experts must give a card's bits: see experts.h.
     Workspace *workspace;  // Filled in by the pool.

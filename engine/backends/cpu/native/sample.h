@@ -5,7 +5,7 @@
 //            Nothing is sorted, and tied tokens are kept or dropped together. The remaining tokens then race, as
 //            engine/backends/draws.py explains.
 //   Limit:   a few passes over the row, after which bisection continues in a shortlist. A nearly uniform row takes over
-//            30 passes.
+//            30 passes. Penalties take two more, and one over the answer so far.
 //   Checked: against `sample` in the oracle.
 #pragma once
 
@@ -15,7 +15,11 @@
 
 enum { TOP_WEIGHT = 1 << 30, SHORTLIST_TOKENS = 4096, CHUNK_TOKENS = 64 };
 
+// A token's tally counts its uses in the repeat penalty's window in the low bits, and in the output above those.
+enum { REPEAT_WINDOW_TOKENS = 64, WINDOW_BITS = 7, IN_OUTPUT = 1 << WINDOW_BITS };
+
 typedef int32_t Weight __attribute__((may_alias));
+typedef int32_t Tally __attribute__((may_alias));
 
 // Returns output number `position` of a SplitMix64 generator, which is the key of that position's random draws.
 INLINE uint64_t key_of(uint64_t seed, int position) {
@@ -105,7 +109,8 @@ static int race(uint64_t key, const Weight *weights, int size, int floor, int fa
     for (int first = 0; first < size; first += CHUNK_TOKENS) {
         int end = min(first + CHUNK_TOKENS, size), contenders = 0;
         if (!count_from(weights + first, end - first, floor)) continue;
-        for (int token = first; token < end; token++) contenders += may_finish_by(key, token, weights[token], best_time);
+        for (int token = first; token < end; token++)
+            contenders += may_finish_by(key, token, weights[token], best_time);
         for (int token = first; contenders && token < end; token++) {
             if (weights[token] < floor || !may_finish_by(key, token, weights[token], best_time)) continue;
             double time = finish_time(key, token, weights[token]);
@@ -132,6 +137,30 @@ static int sample_token(const SamplingRow *sampling, int position, const float *
         floor = raise_floor(weights, size, floor, mass_from, (double)sampling->top_p * mass_from(weights, size, floor));
     floor = max(floor, sampling->min_p * (float)TOP_WEIGHT);
     return race(key_of(sampling->seed, position), weights, size, floor, best);
+}
+
+// Writes every token's tally for a row: from the history, the recent tokens, and the draft tokens on the row's path.
+static void tally_tokens(const Step *step, const Penalties *penalties, int row, Tally *tallies, int size) {
+    memset(tallies, 0, size * sizeof *tallies);
+    for (int index = 0; index < penalties->stored_count; index++) tallies[penalties->history[index]] += IN_OUTPUT;
+    int depth = 0;
+    for (; step->rows[row].position >= penalties->known_tokens; row = step->rows[row].parent, depth++)
+        tallies[step->rows[row].token] += IN_OUTPUT + (depth < REPEAT_WINDOW_TOKENS);
+    int last = penalties->first_recent + penalties->recent_count - 1;
+    for (int age = 0; age < penalties->recent_count; age++)
+        tallies[step->recent_tokens[last - age]] +=
+            (age < penalties->unstored_count) * IN_OUTPUT + (depth + age < REPEAT_WINDOW_TOKENS);
+}
+
+// Replaces the tallies in `work` with the penalised logits.
+static void penalise(const Penalties *penalties, const float *logits, float *work, int size) {
+    float repeat = penalties->repeat, presence = penalties->presence, frequency = penalties->frequency;
+    for (int at = 0; at < size; at += LANES) {
+        Ints tallies = (Ints)load_some(work + at, size - at, 0), uses = tallies >> WINDOW_BITS;
+        Floats x = load_some(logits + at, size - at, 0);
+        if (repeat != 1) x = choose((tallies & (IN_OUTPUT - 1)) > 0, choose(x > 0, x / repeat, x * repeat), x);
+        store_some(work + at, size - at, choose(uses > 0, x - (presence + frequency * TO(Floats, uses)), x));
+    }
 }
 
 // Sets the logits of forbidden tokens to -inf. An allowed token stays above them, even if its logit is -inf or NaN.
@@ -163,13 +192,15 @@ static void sample(const Op *op, const Step *step, int output) {
     const SamplingRow *sampling = &step->sampling_rows[output];
     int size = op->x_width;
     float *logits = row_of(step, op->x, size, output), *work = row_of(step, op->other, size, output);
-    if (sampling->adjustment_count || sampling->mask >= 0) logits = memcpy(work, logits, size * sizeof(float));
-    for (int index = 0; index < sampling->adjustment_count; index++) {
-        Adjustment adjustment = step->adjustments[sampling->first_adjustment + index];
-        float logit = logits[adjustment.token];
-        float penalised = logit > 0 ? logit / adjustment.penalty : logit * adjustment.penalty;
-        logits[adjustment.token] = penalised + adjustment.shift;
+    if (sampling->penalties >= 0) {
+        tally_tokens(step, &step->penalties[sampling->penalties], sampling->row, (Tally *)work, size);
+        penalise(&step->penalties[sampling->penalties], logits, work, size);
+        logits = work;
+    } else if (sampling->bias_count || sampling->mask >= 0) {
+        logits = memcpy(work, logits, size * sizeof(float));
     }
+    for (int index = sampling->first_bias; index < sampling->first_bias + sampling->bias_count; index++)
+        logits[step->biases[index].token] += step->biases[index].shift;
     if (sampling->mask >= 0) apply_mask(step->masks + (size_t)sampling->mask * ceil_div(size, 32), logits, size);
     int token = sample_token(sampling, step->rows[sampling->row].position, logits, work, size);
     SampledToken *sampled = resolve(step, op->out);

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.backends.batch import Adjustment, Batch, SamplingRow, path_to
+from engine.backends.batch import Batch, Bias, Penalties, SamplingRow, path_to
 from engine.memory.ledger import Lease
 from engine.memory.pages import Page, Window
 from engine.programs import ops
@@ -15,6 +15,7 @@ from engine.programs.operands import Paged, PagedKV, PageKind
 from engine.units import ceil_div
 
 FILLED_PAGES, EMPTY_PAGES, MAX_SEQUENCES = 5, 5, 4
+HISTORY_TOKENS = 2048
 TREE = (-1, 0, 0, 1, 2)
 SAMPLINGS = (  # Temperature, top-k, top-p and min-p.
     (0.7, 40, 0.9, 0.02),
@@ -82,12 +83,18 @@ def _page_tables(
 
 
 def trial_batch(
-    operations: Sequence[ops.Op], rows: int, outputs: int, pages: Sequence[Page], states: Sequence[Lease | None]
+    operations: Sequence[ops.Op],
+    rows: int,
+    outputs: int,
+    pages: Sequence[Page],
+    states: Sequence[Lease | None],
+    history: Lease | None = None,
 ) -> Batch:
     """Return a test batch for these operations: `rows` rows of up to four sequences, of which `outputs` are sampled.
 
     `states` has each sequence's recurrent state. The same operations and counts always give the same tokens and
-    sampling settings, so the card and the oracle can each have a copy in their own `pages` and `states`.
+    sampling settings, so the card and the oracle can each have a copy in their own `pages`, `states` and `history`.
+    It fills `history` with tokens for the penalties to count.
     """
     rng, batch = np.random.default_rng(rows), Batch()
     allows_tree = not any(isinstance(op, ops.Attend) and op.kv.kv_config.sees_ahead for op in operations)
@@ -114,16 +121,29 @@ def trial_batch(
 
     vocabulary = next((op.logits.width for op in operations if isinstance(op, ops.Sample)), 1)
     batch.masks = [rng.integers(0, 2**32, ceil_div(vocabulary, 32), np.uint32) | np.uint32(1)]
-    adjusted = rng.permutation(vocabulary)[: vocabulary // 3].tolist()
-    batch.adjustments = [Adjustment(token, 1.5, float(token % 5 - 2)) for token in adjusted]
+    biased = rng.permutation(vocabulary)[: vocabulary // 3].tolist()
+    batch.biases = [Bias(token, float(token % 5 - 2)) for token in biased]
     for output in range(outputs):
         sampling = SamplingRow(
             output, rows - 1 - output, *SAMPLINGS[output % len(SAMPLINGS)], 0, 0, wants_logprob=output % 4 < 3
         )
-        batch.sampling_rows.append(
-            sampling._replace(adjustment_count=len(adjusted), mask=0) if output % 4 < 2 else sampling
-        )
+        batch.sampling_rows.append(sampling._replace(bias_count=len(biased), mask=0) if output % 4 < 2 else sampling)
+    if history and any(isinstance(op, ops.Sample) for op in operations):
+        _add_penalties(batch, history, vocabulary, rng)
     return batch
+
+
+def _add_penalties(batch: Batch, history: Lease, vocabulary: int, rng: np.random.Generator) -> None:
+    """Give penalties to two sampled rows in three, with each row's sequence known only up to its first row."""
+    history.buffer.write(0, rng.integers(0, vocabulary, HISTORY_TOKENS, np.int32).view(np.uint8))
+    batch.rows = [row._replace(token=row.token % vocabulary) for row in batch.rows]
+    penalties = []
+    for output, sampling in enumerate(batch.sampling_rows):
+        run = next(run for run in reversed(batch.runs) if run.first_row <= sampling.row)
+        recent, stored_count = rng.integers(0, vocabulary, 100).tolist(), min(vocabulary, HISTORY_TOKENS)
+        penalties.append(Penalties(1.5, -1, 2, run.computed_tokens + 1, recent, 30, stored_count, history))
+        batch.sampling_rows[output] = sampling._replace(penalties=output if output % 3 < 2 else -1)
+    batch.penalties = penalties
 
 
 def after_acceptance(batch: Batch) -> Batch:

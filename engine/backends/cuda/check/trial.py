@@ -57,13 +57,14 @@ class Disagreement(NamedTuple):
 
 
 class _Memory(NamedTuple):
-    """The scratch, KV pages and recurrent states of one kernel test, either on the card or on the host for the oracle.
+    """The scratch, KV pages, penalties' history and recurrent states of one kernel test, on the card or the host.
 
     On the card they are views of one allocation.
     """
 
     scratch: Lease
     pages: Lease
+    history: Lease
     states: Sequence[Lease]
 
 
@@ -127,7 +128,8 @@ class Trial:
         workspace_bytes = CudaFootprint().workspace_bytes
         scratch_bytes = max(each.scratch_bytes + workspace_bytes(each) for each in (self.program, self._filling))
         page_bytes = (batches.FILLED_PAGES + batches.EMPTY_PAGES) * self.miniature.page_bytes
-        sizes = [scratch_bytes, page_bytes, *[self.miniature.recurrent_bytes] * batches.MAX_SEQUENCES]
+        history_bytes = batches.HISTORY_TOKENS * np.int32().nbytes
+        sizes = [scratch_bytes, page_bytes, history_bytes, *[self.miniature.recurrent_bytes] * batches.MAX_SEQUENCES]
         return [round_up(max(nbytes, 1), ALIGNMENT_BYTES) for nbytes in sizes]
 
     @contextmanager
@@ -163,7 +165,9 @@ class Trial:
         """Return two equal batches: the first refers to the card's memory, and the second to the oracle's."""
         outputs = min(self._rows, self.program.shape.outputs)
         return [
-            batches.trial_batch(self.program.ops, self._rows, outputs, self._pages(memory), memory.states)
+            batches.trial_batch(
+                self.program.ops, self._rows, outputs, self._pages(memory), memory.states, memory.history
+            )
             for memory in (self._card, self._host)
         ]
 
@@ -321,7 +325,7 @@ def _operands(op: ops.Op, kind: type[Operand]) -> list[Operand]:
 
 
 def _memory(leases: Sequence[Lease]) -> _Memory:
-    return _Memory(leases[0], leases[1], leases[2:])
+    return _Memory(leases[0], leases[1], leases[2], leases[3:])
 
 
 def _slices(rows: Array) -> list[Array]:

@@ -5,11 +5,14 @@
 //            odds. The first two are searched for ten bits at a time, in a shortlist of the highest odds in shared
 //            memory if that holds enough tokens. The tokens from the cutoff up then race (backends/draws.py).
 //   Limit:   one SM's bandwidth to the cache. A row is read once for greedy sampling, and otherwise three times. A
-//            cutoff below the shortlist takes three or four more passes, and a log-probability two more.
+//            cutoff below the shortlist takes three or four more passes, and a log-probability two more. Penalties take
+//            two more, and one over the answer so far.
 //   Checked: against `sample` in the oracle.
 constexpr int BIN_BITS = 10, BINS = 1 << BIN_BITS, SAMPLE_THREADS = BINS, SAMPLE_WARPS = SAMPLE_THREADS / WARP;
 constexpr int CERTAIN_ODDS = 1 << 3 * BIN_BITS;
 constexpr int MAX_LISTED = 4 * SAMPLE_THREADS;
+// A token's tally counts its uses in the repeat penalty's window in the low bits, and in the output above those.
+constexpr int REPEAT_WINDOW_TOKENS = 64, WINDOW_BITS = 7, IN_OUTPUT = 1 << WINDOW_BITS;
 constexpr float LOWEST_FLOAT = -3.402823466e38f;
 
 struct SampledToken {
@@ -147,6 +150,40 @@ DEV int race(u64 key, const int* odds, int size, int cutoff, int favourite) {
     return -block_reduce<SAMPLE_THREADS>(own_time == best_time ? -winner : -size, Maximum());
 }
 
+// Writes every token's tally for a row: from the history, the recent tokens, and the draft tokens on the row's path.
+DEV void tally_tokens(const Step* step, const Penalties& penalties, int row, int* tallies, int size) {
+    for (int token = threadIdx.x; token < size; token += SAMPLE_THREADS) tallies[token] = 0;
+    __syncthreads();
+    for (int index = threadIdx.x; index < penalties.stored_count; index += SAMPLE_THREADS)
+        atomicAdd(&tallies[penalties.history[index]], IN_OUTPUT);
+    int depth = step->rows[row].position + 1 - penalties.known_tokens;
+    for (int age = 0; threadIdx.x == 0 && age < depth; age++, row = step->rows[row].parent)
+        atomicAdd(&tallies[step->rows[row].token], IN_OUTPUT + (age < REPEAT_WINDOW_TOKENS));
+    int last = penalties.first_recent + penalties.recent_count - 1;
+    for (int age = threadIdx.x; age < penalties.recent_count; age += SAMPLE_THREADS)
+        atomicAdd(&tallies[step->recent_tokens[last - age]],
+                  (age < penalties.unstored_count) * IN_OUTPUT + (depth + age < REPEAT_WINDOW_TOKENS));
+    __syncthreads();
+}
+
+// Replaces the tallies in `work` with the penalised logits. Loads are issued together, as in for_each.
+DEV void penalise(const Penalties& penalties, const float* logits, float* work, int size) {
+    float repeat = penalties.repeat, presence = penalties.presence, frequency = penalties.frequency;
+    for (int first = threadIdx.x; first < size; first += 8 * SAMPLE_THREADS) {
+        float loaded[8];
+        int tallies[8];
+        UNROLL for (int at = 0, token = first; at < 8; at++, token += SAMPLE_THREADS)
+            if (token < size) loaded[at] = logits[token], tallies[at] = __float_as_int(work[token]);
+        UNROLL for (int at = 0, token = first; at < 8; at++, token += SAMPLE_THREADS) {
+            if (token >= size) break;
+            float logit = loaded[at];
+            if (tallies[at] % IN_OUTPUT) logit = logit > 0 ? logit / repeat : logit * repeat;
+            int uses = tallies[at] >> WINDOW_BITS;
+            work[token] = uses ? logit - (presence + frequency * uses) : logit;
+        }
+    }
+}
+
 // Sets the logits of forbidden tokens to minus infinity. Allowed tokens stay above them, even if a logit is not finite.
 DEV void apply_mask(const u32* mask, const float* logits, float* masked, int size) {
     for_each<SAMPLE_THREADS>(logits, size, [&](int token, float logit) {
@@ -178,15 +215,18 @@ KERNEL(SAMPLE_THREADS) sample(Op op, const Step* step) {
         Normaliser found = normaliser_of(logits, size);
         if (threadIdx.x == 0) normaliser = found;
     }
-    if (params.adjustment_count) {
-        for_each<SAMPLE_THREADS>(logits, size, [&](int token, float logit) { work[token] = logit; });
+    if (params.penalties >= 0 || params.bias_count) {
+        if (params.penalties >= 0) {
+            tally_tokens(step, step->penalties[params.penalties], params.row, (int*)work, size);
+            penalise(step->penalties[params.penalties], logits, work, size);
+        } else {
+            for_each<SAMPLE_THREADS>(logits, size, [&](int token, float logit) { work[token] = logit; });
+        }
         logits = work;
         __syncthreads();
-        for (int index = threadIdx.x; index < params.adjustment_count; index += SAMPLE_THREADS) {
-            // No two adjustments name the same token.
-            Adjustment adjustment = step->adjustments[params.first_adjustment + index];
-            float& logit = logits[adjustment.token];
-            logit = (logit > 0 ? logit / adjustment.penalty : logit * adjustment.penalty) + adjustment.shift;
+        for (int index = threadIdx.x; index < params.bias_count; index += SAMPLE_THREADS) {
+            Bias bias = step->biases[params.first_bias + index];  // No two name the same token.
+            logits[bias.token] += bias.shift;
         }
         __syncthreads();
     }

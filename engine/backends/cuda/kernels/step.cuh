@@ -61,14 +61,24 @@ struct SamplingRow {
     float temperature;
     int top_k;
     float top_p, min_p;
-    int first_adjustment, adjustment_count;
+    int first_bias, bias_count;
     int mask;  // Or -1, if every token is allowed.
     int wants_logprob;
+    int penalties;  // Or -1, if there are none.
 };
 
-struct Adjustment {
+struct Bias {
     int token;
-    float penalty, shift;
+    float shift;
+};
+
+struct Penalties {
+    float repeat, presence, frequency;
+    int known_tokens;  // Rows from this position on are draft tokens.
+    int first_recent, recent_count;  // Where the sequence's last tokens are in the step's `recent_tokens`.
+    int unstored_count;  // How many of the last of those are output that is not in `history`.
+    int stored_count;
+    const int* history;
 };
 
 // The inputs of one step. The address of each lease follows it directly, so that finding an operand takes one load.
@@ -78,8 +88,10 @@ struct Step {
     const int* visits;
     const SamplingRow* sampling_rows;
     u8* const* pages;  // The page tables, one after another. A page behind a window is null.
-    const Adjustment* adjustments;
+    const Bias* biases;
     const u32* masks;  // Each has a bit for every token, in whole words.
+    const Penalties* penalties;
+    const int* recent_tokens;
     int row_count, run_count, output_count, table_pages;
 };
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from engine.backends.batch import ADJUSTMENT, Adjustment, SamplingRow
+from engine.backends.batch import BIAS, Bias, SamplingRow
 from engine.backends.cuda.footprint import INPUT_BYTES
 from engine.backends.cuda.launches import launches_of
 from engine.backends.oracle import OracleDevice
@@ -94,9 +94,9 @@ def test_a_layer_is_seven_launches(tmp_path):
 
 @pytest.mark.emulator
 def test_inputs_that_overflow_their_lease_are_read_from_the_host():
-    size = INPUT_BYTES // ADJUSTMENT.itemsize + 1000
+    size = INPUT_BYTES // BIAS.itemsize + 1000
     logits, step, batch = Rows(Extent.OUTPUTS, size), Builder(), chain([0])
     step.sample(logits)
-    batch.adjustments = [Adjustment(token, 1, -abs(token - size + 7)) for token in range(size)]
+    batch.biases = [Bias(token, -abs(token - size + 7)) for token in range(size)]
     batch.sampling_rows = [SamplingRow(0, 0, 0, 0, 1, 0, 0, size)]
     assert run_on(cuda_device(), None, step.ops, {logits: np.zeros(size)}, batch)["token"].item() == size - 7

@@ -1,27 +1,26 @@
 import numpy as np
 import pytest
 
-from engine.backends.batch import Adjustment, SamplingRow
+from engine.backends.batch import Batch, Bias, Penalties, SamplingRow, path_to
 from engine.backends.cuda.footprint import INPUT_BYTES
 from engine.backends.draws import gumbel_noise
+from engine.backends.oracle import OracleDevice
 from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Rows
 from engine.protocol.constraint import mask_of
 from testkit.devices import REAL_GPU, is_cuda
 from testkit.statistics import follows
-from testkit.workbench import Weights, beside_oracle, chain, run_on
+from testkit.workbench import Bench, Weights, beside_oracle, chain, run_on
 
 
-def sampling(logits, draws, adjustments=(), seeds=None, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+def sampling(logits, draws, biases=(), seeds=None, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """One draw at each position, as the arguments of `run_on`."""
     logits = np.broadcast_to(np.asarray(logits, np.float32), (draws, np.shape(logits)[-1]))
     rows, step, batch = Rows(Extent.OUTPUTS, logits.shape[1]), Builder(), chain([0] * draws)
     step.sample(rows)
-    batch.adjustments = [Adjustment(0, 1, 1e9), *adjustments]  # The first belongs to no draw.
+    batch.biases = [Bias(0, 1e9), *biases]  # The first belongs to no draw.
     batch.sampling_rows = [
-        SamplingRow(
-            2**64 - 5 if seeds is None else seeds[row], row, temperature, top_k, top_p, min_p, 1, len(adjustments)
-        )
+        SamplingRow(2**64 - 5 if seeds is None else seeds[row], row, temperature, top_k, top_p, min_p, 1, len(biases))
         for row in range(draws)
     ]
     return None, step.ops, {rows: logits}, batch
@@ -46,8 +45,8 @@ def sampling(logits, draws, adjustments=(), seeds=None, temperature=1.0, top_k=0
     ids=str,
 )
 def test_sampled_tokens_match_the_oracle(device, size, settings):
-    adjustments = [Adjustment(token, 1.3, -0.5) for token in range(0, size, 3)]
-    case = sampling(2 * Weights().normal(60, size), 60, adjustments, **settings)
+    biases = [Bias(token, -0.5) for token in range(0, size, 3)]
+    case = sampling(2 * Weights().normal(60, size), 60, biases, **settings)
     np.testing.assert_array_equal(*beside_oracle(device, *case))
 
 
@@ -84,7 +83,7 @@ def test_tokens_sampled_from_a_long_row_match_the_oracle(device, settings):
         ({"top_p": 0.8}, [0, 8, 2, 4, 0]),
         ({"min_p": 0.3}, [0, 8, 0, 4, 0]),
         ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0, 0]),
-        ({"adjustments": [Adjustment(1, 3, 0), Adjustment(4, 1, -np.inf)]}, [1, 2, 2, 4, 0]),
+        ({"biases": [Bias(1, -np.log(4)), Bias(4, -np.inf)]}, [1, 2, 2, 4, 0]),
     ],
     ids=str,
 )
@@ -121,14 +120,44 @@ def test_a_sampled_token_depends_on_both_seed_and_position(device):
 
 @pytest.mark.parametrize("size", [1, 17, 9001])
 def test_a_log_probability_is_of_the_logits_as_they_came_and_only_if_asked(device, size):
-    logits, adjustments = 4 * Weights().normal(4, size), [Adjustment(0, 1.3, 2)]
-    case = masked(sampling(logits, 4, adjustments, temperature=0.5, top_k=9), [None, [size // 2], [0], None])
+    logits, biases = 4 * Weights().normal(4, size), [Bias(0, 2)]
+    case = masked(sampling(logits, 4, biases, temperature=0.5, top_k=9), [None, [size // 2], [0], None])
     case[-1].sampling_rows[:3] = (draw._replace(wants_logprob=True) for draw in case[-1].sampling_rows[:3])
     picks, expected = (each.ravel() for each in beside_oracle(device, *case))
     np.testing.assert_array_equal(picks["token"], expected["token"])
     shares = np.exp(logits, dtype=float) / np.exp(logits, dtype=float).sum(axis=1, keepdims=True)
     for each in (picks, expected):
         np.testing.assert_allclose(each["logprob"], [*np.log(shares[range(3), each["token"][:3]]), 0], atol=4e-6)
+
+
+@pytest.mark.parametrize(("repeat", "presence", "frequency"), [(1.7, 0, 0), (1, 1.5, 0), (0.6, -0.5, 0.25)])
+def test_each_node_of_a_tree_is_penalised_for_its_own_path(device, repeat, presence, frequency):
+    rng, size = np.random.default_rng(0), 203
+    prompt, output = rng.integers(0, size, 40).tolist(), rng.integers(0, 90, 1100).tolist()
+    output[-70:] = rng.integers(0, size, 70).tolist()
+    parents = [-1, 0, 0, 1, 2, *range(4, 68)]  # Its deepest paths are longer than the repeat penalty's window.
+    tokens, nodes = [output[-1], *rng.integers(0, size, len(parents) - 1).tolist()], [0, 1, 2, 3, 4, 30, 66, 67, 68]
+    logits, expected = 3 * Weights().normal(size), []
+    for node in nodes:
+        drafted = [tokens[each] for each in path_to(node, parents)[1:]]
+        row, uses = logits.astype(float), np.bincount(output + drafted, minlength=size)
+        for token in set((prompt + output + drafted)[-64:]):
+            row[token] = row[token] / repeat if row[token] > 0 else row[token] * repeat
+        expected.append(row - presence * (uses > 0) - frequency * uses + 2 * (np.arange(size) == output[-1]))
+
+    step, rows, batch = Builder(), Rows(Extent.OUTPUTS, size), Batch(biases=[Bias(output[-1], 2)])
+    step.sample(rows)
+    batch.add_sequence([], 5000, [1, 2])  # Another sequence's rows and penalties come first.
+    batch.add_sequence([], 1139, tokens, parents)
+    batch.sampling_rows = [SamplingRow(0, 2 + node, 0, 0, 1, 0, 0, 1, penalties=1) for node in nodes]
+    for each in (device, OracleDevice()):
+        with Bench(each) as bench:
+            own = Penalties(repeat, presence, frequency, 1140, output[-64:], 10, 1090, bench.history(output[:1090]))
+            batch.penalties = [Penalties(9, 9, 9, 5002, [1, 2, 3], 3), own]
+            picks = bench.run(step.ops, {rows: np.tile(logits, (len(nodes), 1))}, batch)["token"].ravel()
+            assert picks.tolist() == np.argmax(expected, axis=1).tolist()
+            if each is device:  # A kernel leaves every penalised logit in its scratch.
+                np.testing.assert_allclose(bench.read(step.ops[-1].work).reshape(-1, size), expected, atol=1e-5)
 
 
 def test_greedy_sampling_takes_the_first_of_equal_logits(device):
@@ -154,11 +183,11 @@ def masked(case, allowed):
 
 @pytest.mark.parametrize("size", [17, 64, 1003])
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 2, "top_p": 0.9, "min_p": 0.1}], ids=str)
-@pytest.mark.parametrize("adjustments", [[], [Adjustment(5, 1.3, 50)]], ids=["plain", "biased"])
-def test_each_row_is_masked_before_the_filters(device, size, settings, adjustments):
+@pytest.mark.parametrize("biases", [[], [Bias(5, 50)]], ids=["plain", "biased"])
+def test_each_row_is_masked_before_the_filters(device, size, settings, biases):
     rng = np.random.default_rng(size)
     allowed = [None, [size - 1], *(rng.choice(size, count).tolist() for count in range(1, 19))]
-    case = masked(sampling(2 * Weights().normal(20, size), 20, adjustments, **settings), allowed)
+    case = masked(sampling(2 * Weights().normal(20, size), 20, biases, **settings), allowed)
     picks, expected = beside_oracle(device, *case)
     np.testing.assert_array_equal(picks, expected)
     assert all(pick in tokens for pick, tokens in zip(picks["token"].ravel()[1:], allowed[1:], strict=True))

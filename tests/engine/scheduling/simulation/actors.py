@@ -18,6 +18,7 @@ from tests.engine.scheduling.simulation.devices import (
 
 # What can go wrong in one request's own work, and what its client must then be told.
 FLAWS = {"parser": Trouble.INTERNAL, "grammar": Trouble.INTERNAL, "grammar limit": Trouble.GRAMMAR_FAILED}
+PENALISED = Sampling(presence_penalty=1, repeat_penalty=1.1)
 
 
 class FakeDraft(Proposer):
@@ -99,7 +100,17 @@ class Client:
     """One request. With a `flaw`, it cannot get past `flaw_at` tokens of an answer."""
 
     def __init__(
-        self, simulation, name, prompt, max_tokens, choices=1, stops=True, compression=None, flaw=None, **options
+        self,
+        simulation,
+        name,
+        prompt,
+        max_tokens,
+        choices=1,
+        stops=True,
+        compression=None,
+        flaw=None,
+        is_penalised=False,
+        **options,
     ):
         self.flaw, self.flaw_at = flaw, flaw and simulation.random.choice([0, 1, 3, 6])
         self.simulation, self.prompt, self.max_tokens, self.stops = simulation, prompt, max_tokens, stops
@@ -114,7 +125,7 @@ class Client:
                 prompt=tokens * (20 if compression else 1),
                 images=images,
                 max_tokens=max_tokens,
-                sampling=Sampling(),
+                sampling=PENALISED if is_penalised else Sampling(),
                 seed=seed,
                 message_ends={END_TOKEN},
                 compressing=compression,

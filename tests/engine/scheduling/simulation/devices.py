@@ -15,7 +15,7 @@ from engine.backends.batch import path_to
 from engine.backends.runner import Runner
 from engine.memory.ledger import Item
 from engine.programs.kv_config import PAGE_TOKENS
-from engine.programs.ops import Convolve, StoreKV
+from engine.programs.ops import Convolve, Sample, StoreKV
 from engine.programs.program import Purpose
 
 VOCABULARY, END_TOKEN = 400, 0
@@ -76,8 +76,13 @@ class FakeBuffer:
         return (np.empty(0) if found is None else found).view(np.uint8)[:nbytes]
 
     def write(self, offset, data):
-        """Of the scratch, only images' embeddings play a part in the digests."""
-        self.memory.on_write(offset, data)
+        """Of the scratch, only images' embeddings play a part in the digests. A history keeps each token."""
+        if self.item is Item.PENALTIES:
+            assert offset + data.size <= self.nbytes
+            self.memory.mishap("launch")
+            self.contents.update(enumerate(data.view(np.int32).tolist(), offset // 4))
+        else:
+            self.memory.on_write(offset, data)
 
     def read_beside_steps(self, offset, out):
         assert offset + out.size <= self.nbytes
@@ -130,6 +135,7 @@ class FakeDevice(FakeMemory):
         super().__init__(pool.ledger, mishap)
         self.model, self.pool, self.is_recurrent = model, pool, pool.recurrent_bytes > 0
         self.picks, self.followups = [], 0
+        self.penalised = []  # What it has been given for the penalties of each row, if it samples.
         self.embeddings = {}  # By their offset in the scratch. All the devices of a simulation share it.
         self.kinds = [kind for kind, nbytes in pool.shard.page_bytes.items() if nbytes]
         self.workspace_bytes = cache(pool.footprint.workspace_bytes)
@@ -156,6 +162,8 @@ class FakeDevice(FakeMemory):
     def run(self, program, bindings, batch):
         assert program.scratch_bytes + self.workspace_bytes(program) <= bindings.scratch.nbytes
         assert len(batch.rows) <= program.shape.rows and len(batch.sampling_rows) <= program.shape.outputs
+        if batch.penalties and any(isinstance(op, Sample) for op in program.ops):
+            self.penalised = [self._penalised(batch, draw) for draw in batch.sampling_rows if draw.penalties >= 0]
         if program.resumes:
             return
         needed = (index for index, group in self.pool.shard.weight_groups.items() if not group.role.is_draft)
@@ -214,6 +222,15 @@ class FakeDevice(FakeMemory):
                 assert seen == true, "a window lost a token"
         if run.advances:
             state[0] = tape[batch.visited(run)[-1]]
+
+    def _penalised(self, batch, draw):
+        """The row's seed, and the length, the output and the last 64 tokens of its sequence, as a kernel finds them."""
+        how = batch.penalties[draw.penalties]
+        if how.history:
+            assert how.history.buffer.memory.ledger.device == self.ledger.device, "a history is on the wrong device"
+        stored = [how.history.buffer.contents.get(index) for index in range(how.stored_count)]
+        output = [*stored, *how.recent[len(how.recent) - how.unstored_count :]]
+        return draw.seed, how.known_tokens, tuple(output), tuple(how.recent[-64:])
 
     def _pick(self, batch, draw, purpose):
         row = batch.rows[draw.row]

@@ -52,6 +52,19 @@ def check_step(simulation, step):
     assert not reading or shortest in step.rows or waits_for_an_image, "a short chat waits for a long prompt"
 
 
+def check_penalties(simulation, step):
+    """After a step has run: the device that samples must have had each penalised answer's true tokens."""
+    jobs = [job for job in step.sampled if job.sampling.counts_output]
+    given = {each for device in simulation.devices for each in device.penalised}
+    true = {(job.seed, job.length, tuple(job.output), tuple(job.tokens(job.length - 64, job.length))) for job in jobs}
+    assert given == true, "the penalties changed"
+    for job in jobs:
+        has_stored = job.sequence.stored_output_tokens > 0
+        simulation.seen["history read"] += has_stored
+        simulation.seen["history rebuilt"] += has_stored and job.sequence.was_preempted
+        simulation.seen["history gave way"] += job.machine.state is State.DECODING and not job.sequence.history
+
+
 def check_stall(simulation):
     """Called while no step can run until a move ends."""
     if any(job.machine.state is State.DECODING for job in simulation.scheduler.running):
@@ -77,6 +90,10 @@ def check_memory(simulation):
     assert assembly.host.items[Item.CACHE] == moved_bytes <= assembly.store.limit_bytes, "the host's cache leaked"
     embeddings = [job.sequence.embeddings for job in running if job.sequence.embeddings]
     assert simulation.pool.ledger.items[Item.IMAGES] == sum(lease.nbytes for lease in embeddings), "embeddings leaked"
+    histories = {job: job.sequence.history for job in running if job.sequence.history}
+    assert all(job.sampling.counts_output for job in histories), "a request without penalties paid for them"
+    leased_bytes = sum(pool.ledger.items[Item.PENALTIES] for pool in assembly.pools)
+    assert leased_bytes == sum(lease.nbytes for lease in histories.values()), "a history leaked"
 
     for site, pool in enumerate(assembly.pools):
         cached = [each.holdings[site] for each in kept if each.holdings]

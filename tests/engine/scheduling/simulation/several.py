@@ -36,7 +36,8 @@ class SharedDevice(FakeDevice):
 
     def allocate(self, lease):
         buffer = self._memory.allocate(lease)
-        buffer.write = self.on_write
+        if lease.item is not Item.PENALTIES:
+            buffer.write = self.on_write
         return buffer
 
     def copy_in(self, buffer, source, offset, nbytes):

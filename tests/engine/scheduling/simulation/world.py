@@ -208,6 +208,7 @@ class Simulation:
             assert not pool.ledger.items[Item.SCRATCH] + pool.ledger.items[Item.SCORING], "scratch leaked"
             assert not pool.ledger.items[Item.STAGING], "staging buffers leaked"
             assert not pool.ledger.items[Item.ENCODING] + pool.ledger.items[Item.IMAGES], "an image leaked"
+            assert not pool.ledger.items[Item.PENALTIES], "a history leaked"
 
     def submit(
         self, prompt_tokens, max_tokens, after=(), windows=0, may_ask_logprobs=False, with_images=False, **options
@@ -287,6 +288,8 @@ class Simulation:
     def _carry_out(self, turn, disturb):
         def unlocked(blocking, turn):
             self.device.embeddings.clear()
+            for device in self.devices:
+                device.penalised = []
             self._set_turn("transfer" if isinstance(turn, Transfer) else "step")
             try:
                 disturb()
@@ -302,6 +305,7 @@ class Simulation:
                 if not isinstance(turn, Transfer):
                     self.seen["lookup without its draft"] += turn.width > self.assembly.planner.granted_width(turn)
                     self.seen["accepted beside a prompt"] += bool(turn.prompt_rows) and max(map(len, picks)) > 1
+                    invariants.check_penalties(self, turn)
                     self.step_s, self.stalled_s = 0.01 + 0.001 * sum(turn.rows.values()), 0.0
                     self.now_s += self.step_s
             return picks
@@ -368,6 +372,7 @@ class Simulation:
                 choices=choose([1] * 7 + [choose([3, 3, 3, 9])]),
                 draft_budget=choose([None, None, 0, 7]),
                 uses_cache=choose([True] * 9 + [False]),
+                is_penalised=len(self.clients) % 3 == 1 and not self.assembly.model.pooling,
                 flaw=choose([None] * 40 + list(FLAWS)),
             )
 
