@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from benchmarks.models import NARROW, SIXTH_OF_30B, WEIGHT_TYPES, dense_of, experts_of
 from engine.files import cache, locate
 from engine.units import GIB, round_up
 from testkit.models.deepseek import DEEPSEEK_V4_FLASH
@@ -14,7 +15,6 @@ from testkit.models.stand_ins import (
     GEMMA4_31B,
     GPT_OSS_20B,
     LLAMA3_8B,
-    QWEN3_30B_A3B,
     QWEN35_0_8B,
     QWEN36_27B,
     StandIn,
@@ -28,8 +28,10 @@ class Case:
     title: str
     find: Callable[[], Path]
     budget_bytes: int | None = None  # For a model too large to be in memory twice.
-    speculates: bool = False  # Compare speculation with plain decoding, and not with other engines.
+    speculates: bool = False  # Compare the settings for speculation, on real prompts.
     find_to_start: Callable[[], Path] | None = None  # If set, time the host's overhead and this model's start-up.
+    find_narrow: Callable[[], Path] | None = None  # If set, compare checkouts, on this model too.
+    is_one_type: bool = False  # Its matrices have one weight type, which is timed at each number of rows.
 
 
 def _q4_k_m(checkpoint: str) -> Path:
@@ -56,9 +58,6 @@ def _first_layers(title: str, stand_in: StandIn, layers: int) -> Case:
     return Case(title, partial(_written, replace(stand_in, blueprint=part)))
 
 
-# The vocabulary shrinks with the layers, so that the output matrix keeps its share of a step.
-_SIXTH_OF_30B = StandIn("Qwen3-30B-A3B-sixth-Q4_K_M", replace(QWEN3_30B_A3B.blueprint, layers=8, vocabulary=25_344))
-
 _360M = partial(locate, "hf:HuggingFaceTB/SmolLM2-360M-Instruct")
 _1_7B = partial(_q4_k_m, "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct")
 # Its first three layers become one of each kind, since each takes 2 GiB.
@@ -66,15 +65,25 @@ _DEEPSEEK = replace(
     DEEPSEEK_V4_FLASH, blueprint=replace(DEEPSEEK_V4_FLASH.blueprint, ratios=(0, 4, 128), hashed_layers=1), parts=1
 )
 
+_DENSE = {
+    each.name.lower(): Case(f"{each.name}, dense", partial(_written, dense_of(each)), is_one_type=True)
+    for each in WEIGHT_TYPES
+}
+_EXPERTS = {
+    f"{each.name.lower()}-experts": Case(f"{each.name}, experts", partial(_written, experts_of(each)), is_one_type=True)
+    for each in WEIGHT_TYPES
+}
+
 CASES = {
     "360m": Case("SmolLM2-360M, Q8_0", _360M),
     "1.7b": Case("SmolLM2-1.7B, Q4_K_M", _1_7B),
     "drafts": Case("Speculation on SmolLM2-1.7B, Q4_K_M", _1_7B, speculates=True),
     "host": Case("The host: steps of the 360M and of the 27B's layers, starts of the 1.7B", _360M, find_to_start=_1_7B),
+    "checkouts": Case("A plain request to SmolLM2-360M, by checkout", _360M, find_narrow=partial(_written, NARROW)),
     "hybrid": Case("Random weights in Qwen3.5-0.8B's shapes, Q4_K_M", partial(_written, QWEN35_0_8B)),
     "moe": Case(
         "Random weights in Qwen3-30B-A3B's shapes, with a sixth of its layers and vocabulary, Q4_K_M",
-        partial(_written, _SIXTH_OF_30B),
+        partial(_written, SIXTH_OF_30B),
     ),
     "gemma4": _first_layers("Gemma 4 31B, Q4_K_M", GEMMA4_31B, 6),
     "gemma4-moe": _first_layers("Gemma 4 26B-A4B, Q4_K_M", GEMMA4_26B_A4B, 6),
@@ -82,7 +91,10 @@ CASES = {
     "deepseek4": _first_layers("DeepSeek-V4-Flash, UD-Q2_K_XL", _DEEPSEEK, 3),
     "8b": Case("Random weights in Llama-3-8B's shapes, Q4_K_M", partial(_written, LLAMA3_8B)),
     "27b": Case("Random weights in Qwen3.6-27B's shapes, Q4_K_M", partial(_written, QWEN36_27B), 16 * GIB + GIB // 2),
+    **_DENSE,
+    **_EXPERTS,
 }
+GROUPS = {"dense": list(_DENSE), "experts": list(_EXPERTS)}
 USUAL = ["360m", "1.7b", "hybrid", "host"]
 USUAL_ON_CARD = ["360m", "8b", "27b"]
 

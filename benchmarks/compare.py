@@ -8,15 +8,19 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
+from api.client.llama_bench import LlamaBench
 from api.errors import CommandError
-from benchmarks import machine, overhead, speculation, tables
-from benchmarks.cases import CASES, USUAL, USUAL_ON_CARD, Case, case_for
-from benchmarks.llama_bench import LlamaBench
-from benchmarks.measures import DEPTH_TOKENS, LLAMA_CPP, PARKADE, all_measures
-from benchmarks.results import Overhead, Result, Results, Speculation, load, save
+from benchmarks import checkouts, machine, overhead, tables
+from benchmarks.cases import CASES, GROUPS, USUAL, USUAL_ON_CARD, Case, case_for
+from benchmarks.measures import DEPTH_TOKENS, LLAMA_CPP, PARKADE, Measure, all_measures, step_measures
+from benchmarks.results import Overhead, Result, Results, load, save
+from benchmarks.speculation import run as speculation
+from benchmarks.speculation.flags import add_flags
+from benchmarks.speculation.records import Speculation
 from benchmarks.trials import Setup, on_card, one_at_a_time, side_by_side
 from engine.backends.choice import choose_device
 from engine.backends.cpu.device import usable_cores
@@ -41,9 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.compare", description=__doc__)
-    choices = f"any MODEL, or one of {', '.join(CASES)}; by default {', '.join(USUAL)}"
+    choices = f"any MODEL, or one of {', '.join([*CASES, *GROUPS])}; by default {', '.join(USUAL)}"
     choices += f", or on a card {', '.join(USUAL_ON_CARD)}"
-    names = [measure.name for measure in all_measures()]
+    names = [measure.name for measure in all_measures() + step_measures()]
     parser.add_argument("cases", nargs="*", metavar="CASE", help=choices)
     parser.add_argument(
         "--device", choices=("auto", "cpu", "cuda"), default="auto", help="by default the first card, if there is one"
@@ -53,9 +57,8 @@ def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--measures",
         type=lambda text: text.split(","),
-        default=names,
         metavar="A,B",
-        help=f"some of {', '.join(names)}; by default all",
+        help=f"some of {', '.join(names)}; by default the case's own",
     )
     parser.add_argument(
         "--depth", type=int, default=DEPTH_TOKENS, metavar="TOKENS", help="of the deep measures; by default %(default)s"
@@ -67,6 +70,14 @@ def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
         metavar="'[NAME=]PATH [ARGUMENTS]'",
         help="a further peer, such as 'ik_llama.cpp=bin/llama-bench -rtr 1'; may be repeated",
     )
+    parser.add_argument(
+        "--checkout",
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="for the case `checkouts`, another Parkade; if repeated, all are compared with the first",
+    )
+    add_flags(parser)
     saved = parser.add_mutually_exclusive_group()
     saved.add_argument("--json", type=Path, metavar="FILE", help=f"save all runs; on a card, {CARD_REPORT} by default")
     saved.add_argument("--load", type=Path, metavar="FILE", help="measure nothing, and show what --json saved")
@@ -76,7 +87,7 @@ def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--threads and --rounds must be at least 1")
     if options.depth < MIN_DEPTH_TOKENS:
         parser.error(f"--depth must be at least {MIN_DEPTH_TOKENS}")
-    if unknown := [name for name in options.measures if name not in names]:
+    if unknown := [name for name in options.measures or () if name not in names]:
         parser.error(f"there is no measure {unknown[0]!r}; choose from {', '.join(names)}")
     for path in filter(None, [options.json, options.plot]):
         if path.is_dir() or not path.parent.is_dir():
@@ -99,6 +110,7 @@ def _show(path: Path) -> Results:
     print(tables.heading(results))
     for result in results.each():
         print(tables.section(result))
+    print(tables.overview(results), end="")
     return results
 
 
@@ -109,9 +121,12 @@ def _measure(options: argparse.Namespace) -> Results:
     names = [PARKADE, *(each.name for each in further_peers), *([] if uses_card else [LLAMA_CPP])]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise CommandError(f"two engines are called {repeated[0]}; name a peer with --llama-bench NAME=PATH")
-    cases = [case_for(name) for name in options.cases or (USUAL_ON_CARD if uses_card else USUAL)]
-    if uses_card and any(case.find_to_start for case in cases):
-        raise CommandError("the case `host` runs on the processor: give --device cpu")
+    asked = options.cases or (USUAL_ON_CARD if uses_card else USUAL)
+    cases = [case_for(name) for each in asked for name in GROUPS.get(each, [each])]
+    if uses_card and any(case.find_to_start or case.find_narrow for case in cases):
+        raise CommandError("the cases `host` and `checkouts` run on the processor: give --device cpu")
+    if not checkouts.parse(options.checkout) and any(case.find_narrow for case in cases):
+        raise CommandError("the case `checkouts` needs --checkout FOLDER")
 
     reading = machine.read_card() if uses_card else None
     library = None if LLAMA_CPP in [each.name for each in further_peers] else _library(uses_card)
@@ -124,18 +139,23 @@ def _measure(options: argparse.Namespace) -> Results:
         options.json = CARD_REPORT
         CARD_REPORT.parent.mkdir(exist_ok=True)
 
-    measures = [each for each in all_measures(options.depth, on_card=uses_card) if each.name in options.measures]
-    with nullcontext(machine.card_limits) if uses_card else machine.compiled_probe(options.threads) as probe:
+    with nullcontext() if uses_card else machine.compiled_probe(options.threads) as processor:
+        probe, reads_per_s = (processor.limits, processor.reads_per_s) if processor else (machine.card_limits, None)
         card, free_bytes = (reading.card, reading.free_bytes) if reading else (None, None)
         threads, rounds = options.threads, options.rounds
         results = Results(machine.processor_name(), threads, rounds, probe(), peers, card=card, parkade=_version())
         print(tables.heading(results), flush=True)
-        setup = Setup(threads, rounds, measures, further_peers, probe, free_bytes, uses_library=bool(library))
+        setup = Setup(threads, rounds, [], further_peers, probe, free_bytes, bool(library), reads_per_s=reads_per_s)
         for case in cases:
-            results.add(result := _run(case, setup))
-            print(tables.section(result), flush=True)
-            if options.json:
-                save(results, options.json)  # After every case, so that a failure loses only one case.
+            if case.speculates:
+                _speculate(case, setup, options, results)
+            else:
+                results.add(result := _run(case, setup, options))
+                print(tables.section(result), flush=True)
+                _save(results, options)
+    print(tables.overview(results), end="")
+    if changed := [line for each in results.speculations for line in each.changed_answers()]:
+        raise CommandError(f"speculation changed {len(changed)} of Parkade's answers")
     if uses_card:
         print(f"\nThe report is {options.json}")
     return results
@@ -163,10 +183,41 @@ def _version() -> str:
     return ", ".join(parts)
 
 
-def _run(case: Case, setup: Setup) -> Result:
+def _save(results: Results, options: argparse.Namespace) -> None:
+    """Save the results so far, so that a failure or Ctrl-C loses little."""
+    if options.json:
+        save(results, options.json)
+
+
+def _speculate(case: Case, setup: Setup, options: argparse.Namespace, results: Results) -> None:
+    """Add the case's answers to `results` prompt by prompt, and print their tables even if the run is cut short."""
+    results.add(result := Speculation(f"Speculation on {options.target}" if options.target else case.title))
+    print(f"\nMeasuring {result.title}", file=sys.stderr)
+    target = (case_for(options.target) if options.target else case).find()
+    try:
+        for _ in speculation.run(result, target, setup, options):
+            _save(results, options)
+    finally:
+        print(tables.section(result), flush=True)
+
+
+def _measures(case: Case, setup: Setup, options: argparse.Namespace) -> list[Measure]:
+    """Return the measures that --measures names, or else those that suit the case."""
+    whole, steps = all_measures(options.depth), step_measures()
+    usual = ["prefill", "decode", *(each.name for each in steps)] if case.is_one_type else [each.name for each in whole]
+    chosen = [each for each in whole + steps if each.name in (options.measures or usual)]
+    return [each.as_level() for each in chosen] if setup.on_card or case.is_one_type else chosen
+
+
+def _run(case: Case, setup: Setup, options: argparse.Namespace) -> Result:
     print(f"\nMeasuring {case.title}", file=sys.stderr)
-    if case.speculates:
-        return Speculation(case.title, list(speculation.outcomes(setup.arguments(case.find()), setup.rounds)))
+    setup = replace(setup, measures=_measures(case, setup, options))
+    if case.is_one_type:  # It has almost no attention, and a decode step too short to be held against the floor.
+        setup = replace(setup, attention_paths=setup.attention_paths[:1], reads_per_s=None)
+    if case.find_narrow:
+        folders = checkouts.parse(options.checkout)
+        added = checkouts.figures(case.find(), case.find_narrow(), folders, setup.threads, setup.rounds)
+        return Overhead(case.title, list(added))
     if case.find_to_start:
         figures = overhead.figures(case.find(), case.find_to_start(), setup.threads, setup.rounds)
         return Overhead(case.title, list(figures))

@@ -1,7 +1,8 @@
-// Measures this machine's memory bandwidth and int8 peak: `machine THREADS BUFFER_BYTES PASSES`.
-//   Prints:  bytes a second, operations a second (a multiply-add is two), and the name of the instruction.
+// Measures this machine's memory bandwidth and int8 peak: `machine THREADS BUFFER_BYTES PASSES SUSTAINED_MS`.
+//   Prints:  bytes a second in the best pass, and sustained; operations a second (a multiply-add is two); and the name
+//            of the instruction. "Sustained" is the best mean of the three fastest patterns, each run for SUSTAINED_MS.
 //   Work:    threads claim chunks as an engine's do, so a slow core does not hold up a fast one.
-//   Limit:   both figures are ceilings. Each loop does the least that any kernel could, and the best pass counts.
+//   Limit:   the figures are ceilings. Each loop does the least that any kernel could, on huge pages as weights are.
 
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -57,47 +58,57 @@ static inline Sums plain_dot(Sums sums, const Bytes *a, const Bytes *b) {
 enum {
     LINE_BYTES = 64,
     HUGE_PAGE_BYTES = 2 << 20,
-    MAX_STREAMS = 8,
-    CHUNK_BYTES = MAX_STREAMS * 4099 * LINE_BYTES,  // A power of two would put all streams in one cache set.
+    MAX_STREAMS = 16,
+    CHUNK_BYTES = MAX_STREAMS * 2053 * LINE_BYTES,  // A power of two would put all streams in one cache set.
     CHAINS = 12,  // Independent sums: enough to hide the latency, and few enough for 16 registers.
     CHUNK_PRODUCTS = CHAINS << 20,
     PRODUCT_CHUNKS_PER_THREAD = 64,
+    SUSTAINED_PATTERNS = 3,
 };
 
-static const size_t AHEAD_BYTES[] = {0, 512, 2048};  // How far to prefetch; 0 leaves it to the processor.
+typedef struct {
+    size_t streams, ahead_bytes;  // With no distance ahead, prefetching is left to the processor.
+    int bypasses_caches;
+    double bytes_per_s;  // Of its best pass.
+} Pattern;
 
-typedef struct { size_t streams, ahead_bytes; } Pattern;
+#define PATTERNS_OF(streams) {streams, 0}, {streams, 512}, {streams, 2048}, {streams, 8192}, {streams, 1024, 1}
+static Pattern patterns[] = {PATTERNS_OF(1), PATTERNS_OF(2), PATTERNS_OF(4), PATTERNS_OF(8), PATTERNS_OF(MAX_STREAMS)};
+enum { PATTERNS = sizeof patterns / sizeof *patterns };
+
 typedef void Task(size_t chunk, Pattern pattern);
 
 static size_t threads, buffer_chunks, passes;
 static char *buffer;
 static atomic_size_t next_chunk, arrivals;
-static double best_bytes_per_s, best_operations_per_s;
+static double sustained_s, sustained_bytes_per_s, best_operations_per_s;
 
 static void fill(size_t chunk, Pattern unused) {
     memset(buffer + chunk * CHUNK_BYTES, (int)chunk | 1, CHUNK_BYTES);  // Untouched pages are all one page of zeros.
 }
 
 // One load brings in a whole line, and leaves the processor the most room to run ahead.
-static inline __attribute__((always_inline)) void read_streams(const char *start, size_t streams, size_t ahead_bytes) {
+static inline __attribute__((always_inline)) void read_streams(const char *start, size_t streams, Pattern pattern) {
     size_t stream_bytes = CHUNK_BYTES / streams;
     for (size_t offset = 0; offset < stream_bytes; offset += LINE_BYTES) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (size_t stream = 0; stream < streams; stream++) {
             const char *line = start + stream * stream_bytes + offset;
-            if (ahead_bytes) __builtin_prefetch(line + ahead_bytes);
+            if (pattern.bypasses_caches) __builtin_prefetch(line + pattern.ahead_bytes, 0, 0);
+            else if (pattern.ahead_bytes) __builtin_prefetch(line + pattern.ahead_bytes);
             (void)*(const volatile char *)line;
         }
     }
 }
 
 static void read_chunk(size_t chunk, Pattern pattern) {
-    const char *start = buffer + chunk * CHUNK_BYTES;
+    const char *start = buffer + chunk % buffer_chunks * CHUNK_BYTES;
     switch (pattern.streams) {  // Constants, so that the inner loop unrolls.
-        case 1: read_streams(start, 1, pattern.ahead_bytes); break;
-        case 2: read_streams(start, 2, pattern.ahead_bytes); break;
-        case 4: read_streams(start, 4, pattern.ahead_bytes); break;
-        default: read_streams(start, MAX_STREAMS, pattern.ahead_bytes);
+        case 1: read_streams(start, 1, pattern); break;
+        case 2: read_streams(start, 2, pattern); break;
+        case 4: read_streams(start, 4, pattern); break;
+        case 8: read_streams(start, 8, pattern); break;
+        default: read_streams(start, MAX_STREAMS, pattern);
     }
 }
 
@@ -135,20 +146,35 @@ static double chunks_per_s(int is_leader, Task *task, size_t chunks, Pattern pat
     return chunks / (now_s() - began_s);
 }
 
+static int faster_first(const void *first, const void *second) {
+    double gap = ((const Pattern *)second)->bytes_per_s - ((const Pattern *)first)->bytes_per_s;
+    return (gap > 0) - (gap < 0);
+}
+
 static void *work(void *leader) {
     int is_leader = leader != NULL;
+    double rates[PATTERNS] = {0};
     chunks_per_s(is_leader, fill, buffer_chunks, (Pattern){0});
     for (size_t pass = 0; pass < passes; pass++) {
-        for (size_t streams = 1; streams <= MAX_STREAMS; streams *= 2) {
-            for (size_t index = 0; index < sizeof AHEAD_BYTES / sizeof *AHEAD_BYTES; index++) {
-                Pattern pattern = {streams, AHEAD_BYTES[index]};
-                double rate = CHUNK_BYTES * chunks_per_s(is_leader, read_chunk, buffer_chunks, pattern);
-                if (is_leader && rate > best_bytes_per_s) best_bytes_per_s = rate;
-            }
-            size_t chunks = PRODUCT_CHUNKS_PER_THREAD * threads;
-            double rate = 2.0 * CHUNK_PRODUCTS * chunks_per_s(is_leader, multiply, chunks, (Pattern){0});
+        for (size_t index = 0; index < PATTERNS; index++) {
+            double rate = CHUNK_BYTES * chunks_per_s(is_leader, read_chunk, buffer_chunks, patterns[index]);
+            if (rate > rates[index]) rates[index] = rate;
+            if (patterns[index].ahead_bytes) continue;  // Multiply only now and then.
+            size_t products = PRODUCT_CHUNKS_PER_THREAD * threads;
+            rate = 2.0 * CHUNK_PRODUCTS * chunks_per_s(is_leader, multiply, products, (Pattern){0});
             if (is_leader && rate > best_operations_per_s) best_operations_per_s = rate;
         }
+    }
+    meet();
+    if (is_leader) {
+        for (size_t index = 0; index < PATTERNS; index++) patterns[index].bytes_per_s = rates[index];
+        qsort(patterns, PATTERNS, sizeof *patterns, faster_first);
+    }
+    meet();
+    size_t chunks = sustained_s * patterns[0].bytes_per_s / CHUNK_BYTES;
+    for (size_t index = 0; index < SUSTAINED_PATTERNS && sustained_s > 0; index++) {
+        double rate = CHUNK_BYTES * chunks_per_s(is_leader, read_chunk, buffer_chunks + chunks, patterns[index]);
+        if (is_leader && rate > sustained_bytes_per_s) sustained_bytes_per_s = rate;
     }
     return NULL;
 }
@@ -159,10 +185,11 @@ static int fail(const char *reason) {
 }
 
 int main(int count, char **arguments) {
-    if (count != 4) return fail("usage: machine THREADS BUFFER_BYTES PASSES");
+    if (count != 5) return fail("usage: machine THREADS BUFFER_BYTES PASSES SUSTAINED_MS");
     threads = strtoull(arguments[1], NULL, 10);
     buffer_chunks = strtoull(arguments[2], NULL, 10) / CHUNK_BYTES;
     passes = strtoull(arguments[3], NULL, 10);
+    sustained_s = strtod(arguments[4], NULL) / 1000;
     if (!threads || !buffer_chunks || !passes) return fail("too few threads, bytes or passes");
 
     size_t nbytes = (buffer_chunks + 1) * CHUNK_BYTES;  // Prefetches reach past the last chunk.
@@ -175,6 +202,6 @@ int main(int count, char **arguments) {
         if (pthread_create(&thread, NULL, work, NULL)) return fail("could not start a thread");
     }
     work(&threads);
-    printf("%.0f %.0f %s\n", best_bytes_per_s, best_operations_per_s, INSTRUCTION);
+    printf("%.0f %.0f %.0f %s\n", patterns[0].bytes_per_s, sustained_bytes_per_s, best_operations_per_s, INSTRUCTION);
     return 0;
 }

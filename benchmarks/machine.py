@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -24,6 +23,8 @@ MIN_BUFFER_BYTES = 512 * MIB
 BUFFER_OVER_CACHES = 8
 READ_CARD = [sys.executable, "-m", "benchmarks.card"]
 PASSES = 2  # For each read pattern. With so few, the measurement is short enough to repeat in every round.
+SUSTAINED_MS = 300
+MIN_STEP_BYTES = 4 * MIB  # The program reads whole chunks of about half this.
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,40 @@ class Limits:
 Probe = Callable[[], Limits]
 
 
+@dataclass(frozen=True)
+class Processor:
+    """The compiled `machine.c`, and the number of threads to run it on."""
+
+    program: str
+    threads: int
+
+    def limits(self) -> Limits:
+        read, _, multiplied, instruction = self._run(max(MIN_BUFFER_BYTES, BUFFER_OVER_CACHES * cache_bytes()), 0)
+        return Limits(float(read), float(multiplied), instruction)
+
+    def reads_per_s(self, step_bytes: float) -> float:
+        """Return how many times a second the best loop can read a buffer of this size, again and again.
+
+        That is the floor of a decode step that reads as much. Like decode's speed it is a mean, and not the best pass.
+        """
+        _, sustained, *_ = self._run(max(round(step_bytes), MIN_STEP_BYTES), SUSTAINED_MS)
+        return float(sustained) / step_bytes
+
+    def _run(self, wanted_bytes: int, sustained_ms: int) -> list[str]:
+        buffer_bytes = min(wanted_bytes, psutil.virtual_memory().available // 2)
+        arguments = (self.threads, buffer_bytes, PASSES, sustained_ms)
+        return _output_of([self.program, *map(str, arguments)]).split(maxsplit=3)
+
+
 @contextmanager
-def compiled_probe(threads: int) -> Iterator[Probe]:
-    """Compile `machine.c` for this processor, and yield a function that runs it on `threads` threads."""
+def compiled_probe(threads: int) -> Iterator[Processor]:
+    """Compile `machine.c` for this processor, for the length of the block. It will run on `threads` threads."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     with tempfile.TemporaryDirectory() as folder:
         program, source = f"{folder}/machine", str(Path(__file__).with_suffix(".c"))
         _output_of([*compiler, "-std=gnu11", "-O3", native, "-pthread", source, "-o", program])
-        yield partial(_limits, program, threads)
+        yield Processor(program, threads)
 
 
 def read_card() -> Reading:
@@ -73,13 +99,6 @@ def cache_bytes(root: Path = Path("/sys/devices/system/cpu")) -> int:
             sharers, size = ((cache / name).read_text().strip() for name in ("shared_cpu_list", "size"))
             sizes_kib[cache.name, sharers] = int(size.removesuffix("K"))
     return sum(sizes_kib.values()) * KIB
-
-
-def _limits(program: str, threads: int) -> Limits:
-    wanted_bytes = max(MIN_BUFFER_BYTES, BUFFER_OVER_CACHES * cache_bytes())
-    buffer_bytes = min(wanted_bytes, psutil.virtual_memory().available // 2)
-    read, multiplied, instruction = _output_of([program, *map(str, (threads, buffer_bytes, PASSES))]).split(maxsplit=2)
-    return Limits(float(read), float(multiplied), instruction)
 
 
 def _output_of(command: list[str]) -> str:

@@ -12,8 +12,7 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.llama_bench import ALL_LAYERS
-from benchmarks.rounds import PeerFailed
+from api.client.llama_bench import ALL_LAYERS, PeerFailed
 from engine.files import cache, locate
 
 BATCH_TOKENS = 512
@@ -83,11 +82,17 @@ class Peer:
     ) -> None:
         """Create the context. With `depth_tokens`, call `fill` next: speeds are then measured at that depth."""
         self._depth_tokens = depth_tokens
+        # A sliding window would hold all the copies, since they share their positions.
+        can_copy = not on_card and not llama.llama_model_n_swa(model)
+        self._copies = max(depth_tokens // BATCH_TOKENS - 1, 0) if can_copy else 0
+        self._next_position = depth_tokens - self._copies * BATCH_TOKENS
         self._can_rewind = not (llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model))
         self._filled_state: ctypes.Array[ctypes.c_uint8] | None = None
         self._vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         options = llama.llama_context_default_params()
         options.n_ctx, options.n_seq_max = (depth_tokens + SHALLOW_CONTEXT_TOKENS) * sequences, sequences
+        if self._copies:  # They arrive as a second sequence in the same cache.
+            options.n_seq_max, options.kv_unified = 2, True
         options.n_batch = options.n_ubatch = BATCH_TOKENS
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash_attention)
@@ -118,17 +123,27 @@ class Peer:
         return np.concatenate(rows)
 
     def fill(self) -> None:
-        """Prefill `depth_tokens` random tokens. A recurrent model cannot rewind, so its state is also saved."""
+        """Put `depth_tokens` random tokens in the context. A recurrent model cannot rewind, so its state is also saved.
+
+        Prefilling a deep context on the CPU takes many minutes. So where possible only the first batch is computed, and
+        its keys and values are copied into further cells of the cache. Attention reads those as it would any others.
+        """
         self._forget()
-        for first in range(0, self._depth_tokens, BATCH_TOKENS):
-            self._step(self._prompt(first, min(first + BATCH_TOKENS, self._depth_tokens)))
+        for first in range(0, self._next_position, BATCH_TOKENS):
+            self._step(self._prompt(first, min(first + BATCH_TOKENS, self._next_position)))
+            if first == 0 and self._copies:
+                self._copy_context()
         if not self._can_rewind:
-            self._filled_state = state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, 0))()
-            llama.llama_state_seq_get_data(self._context, state, len(state), 0)
+            self._filled_state = self._state()
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of the first sequence's saved state, which has the keys and values of every cell that it holds."""
+        return int(llama.llama_state_seq_get_size(self._context, 0))
 
     def prefill_speed(self, tokens: int) -> float:
         self._return_to_depth()
-        rows = self._prompt(self._depth_tokens, self._depth_tokens + tokens)
+        rows = self._prompt(self._next_position, self._next_position + tokens)
         began = time.perf_counter()
         self._step(rows)
         return tokens / (time.perf_counter() - began)
@@ -137,7 +152,7 @@ class Peer:
         """Return the total tokens per second of all sequences. As in llama-bench, nothing is sampled or sent."""
         self._return_to_depth()
         began = time.perf_counter()
-        for position in range(self._depth_tokens, self._depth_tokens + tokens):
+        for position in range(self._next_position, self._next_position + tokens):
             self._step([(sequence, position, self._any_token(), True) for sequence in range(sequences)])
         return tokens * sequences / (time.perf_counter() - began)
 
@@ -155,17 +170,32 @@ class Peer:
     def _prompt(self, start: int, stop: int) -> list[tuple[int, int, int, bool]]:
         return [(0, position, self._any_token(), position == stop - 1) for position in range(start, stop)]
 
+    def _state(self) -> "ctypes.Array[ctypes.c_uint8]":
+        state = (ctypes.c_uint8 * self.state_bytes)()
+        llama.llama_state_seq_get_data(self._context, state, len(state), 0)
+        return state
+
+    def _copy_context(self) -> None:
+        memory, state = llama.llama_get_memory(self._context), self._state()
+        for _ in range(self._copies):
+            held_bytes = self.state_bytes
+            llama.llama_state_seq_set_data(self._context, state, len(state), 1)
+            llama.llama_memory_seq_cp(memory, 1, 0, -1, -1)
+            llama.llama_memory_seq_rm(memory, 1, -1, -1)
+            if self.state_bytes <= held_bytes:
+                raise PeerFailed("its cache did not grow when a batch was copied into it")
+
     def _return_to_depth(self) -> None:
         """Discard what the last measurement added to the context."""
         memory = llama.llama_get_memory(self._context)
         if self._depth_tokens and self._can_rewind:
-            llama.llama_memory_seq_rm(memory, 0, self._depth_tokens, -1)
+            llama.llama_memory_seq_rm(memory, 0, self._next_position, -1)
         else:
             self._forget()
         if state := self._filled_state:
             llama.llama_state_seq_set_data(self._context, state, len(state), 0)
-        if (held_tokens := llama.llama_memory_seq_pos_max(memory, 0) + 1) != self._depth_tokens:
-            raise PeerFailed(f"it holds {held_tokens:,} tokens where it should hold {self._depth_tokens:,}")
+        if (position := llama.llama_memory_seq_pos_max(memory, 0) + 1) != self._next_position:
+            raise PeerFailed(f"its next position is {position:,}, and should be {self._next_position:,}")
 
     def _forget(self) -> None:
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)

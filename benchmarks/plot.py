@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from api.errors import CommandError
-from benchmarks.measures import LLAMA_CPP, PARKADE, Measure
+from benchmarks.measures import FLOOR, LLAMA_CPP, PARKADE, Measure
 from benchmarks.results import Comparison, Results
 
 GREY, BLUE, RED = "#787f88", "#2f7de1", "#e5484d"
@@ -41,7 +41,7 @@ def draw(results: Results) -> Figure:
     panels = [(each, measures) for each in results.comparisons if (measures := _comparable(each))]
     if not panels:
         raise CommandError(f"there is nothing to plot, since no speed was measured beside {LLAMA_CPP}'s")
-    further = sorted({runs.engine for each, _ in panels for runs in each.runs} - {PARKADE, LLAMA_CPP})
+    further = sorted({runs.engine for each, _ in panels for runs in each.runs} - {PARKADE, LLAMA_CPP, FLOOR})
     colours = {PARKADE: BLUE} | dict(zip(further, cycle(PEER_COLOURS)))
 
     rows = [len(measures) for _, measures in panels]

@@ -10,13 +10,14 @@ import msgspec
 from api.errors import CommandError
 from benchmarks.card import CardInfo
 from benchmarks.machine import Limits
-from benchmarks.measures import LLAMA_CPP, PARKADE, Measure
+from benchmarks.measures import FLOOR, LLAMA_CPP, PARKADE, Measure
 from benchmarks.overhead import Figure
-from benchmarks.speculation import Outcome
+from benchmarks.speculation.records import Speculation
 from benchmarks.work import Work
 
-VERSION = 2
-READABLE_VERSIONS = (1, 2)  # Version 1 has no `card` and no `parkade`.
+VERSION = 3
+# Version 1 has no `card` and no `parkade`. Before version 3 there is no floor, and speculation has only `outcomes`.
+READABLE_VERSIONS = (1, 2, 3)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Comparison:
     @property
     def peers(self) -> list[str]:
         """The names of the engines other than Parkade, with llama.cpp first."""
-        named = {LLAMA_CPP, *(each.engine for each in self.runs), *self.failures} - {PARKADE}
+        named = {LLAMA_CPP, *(each.engine for each in self.runs), *self.failures} - {PARKADE, FLOOR}
         return sorted(named, key=lambda name: (name != LLAMA_CPP, name))
 
     def record(self, measure: Measure, engine: str, variant: str, tokens_per_s: float) -> None:
@@ -79,14 +80,6 @@ class Comparison:
         rounds = zip(speeds, map(max, around * len(speeds) if len(around) == 1 else around), strict=True)
         shares = [(speed / limit, binding) for speed, (limit, binding) in rounds]
         return statistics.median(share for share, _ in shares), statistics.mode(binding for _, binding in shares)
-
-
-@dataclass(frozen=True)
-class Speculation:
-    """The speeds with and without speculation on one model."""
-
-    title: str
-    outcomes: list[Outcome]
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from api.client.llama_bench import PeerFailed
 from benchmarks.machine import Probe
 from benchmarks.measures import Measure
 from benchmarks.results import Comparison
 
-
-class PeerFailed(RuntimeError):
-    """A peer engine cannot run this model. The benchmark goes on with the other engines."""
+OUTCLASSED_RATIO = 1.3  # Well beyond the machine's drift.
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,8 @@ class Trial:
 def run_rounds(comparison: Comparison, trials: Sequence[Trial], rounds: int, probe: Probe | None = None) -> None:
     """Run every trial `rounds` times, and record the speeds in `comparison`.
 
-    With a `probe`, also record the machine's limits before the first round and after each round.
+    With a `probe`, also record the machine's limits before the first round and after each round. A variant that is
+    far slower than another of the same engine is not run again, since only the fastest counts.
     """
     # Trials of the same measure run close together. A trial of several measures runs between its first two measures.
     in_order = sorted(trials, key=lambda trial: (comparison.measures.index(trial.measures[0]), len(trial.measures)))
@@ -36,7 +36,7 @@ def run_rounds(comparison: Comparison, trials: Sequence[Trial], rounds: int, pro
         comparison.limits.append(probe())
     for number in range(1, rounds + 1):
         for trial in in_order:
-            if trial.engine not in comparison.failures:
+            if trial.engine not in comparison.failures and not _is_outclassed(comparison, trial):
                 _run(comparison, trial, f"round {number} of {rounds}")
         if probe:
             comparison.limits.append(probe())
@@ -61,6 +61,13 @@ def announced(activity: str) -> Iterator[None]:
         yield
     finally:
         print(f" ({time.monotonic() - began:.1f} s)", file=sys.stderr)
+
+
+def _is_outclassed(comparison: Comparison, trial: Trial) -> bool:
+    same = (trial.measures[0].name, trial.engine)
+    variants = {each.variant: each.tokens_per_s for each in comparison.runs if (each.measure, each.engine) == same}
+    own = variants.pop(trial.variant, None)
+    return own is not None and any(min(other) > OUTCLASSED_RATIO * max(own) for other in variants.values())
 
 
 def _run(comparison: Comparison, trial: Trial, when: str) -> None:

@@ -4,11 +4,12 @@ import statistics
 from collections.abc import Sequence
 
 from benchmarks.machine import Limits
-from benchmarks.measures import PARKADE, Measure
-from benchmarks.results import Comparison, Overhead, Result, Results, Speculation
+from benchmarks.markdown import SPEED_HEADER, against, summary, table
+from benchmarks.measures import FLOOR, FLOOR_TARGET, PARKADE, Measure
+from benchmarks.results import Comparison, Overhead, Result, Results
+from benchmarks.speculation.records import Speculation
+from benchmarks.speculation.report import speculation_parts
 from engine.units import GIB
-
-SPEED_HEADER = "tok/s: median (range)"
 
 
 def heading(results: Results) -> str:
@@ -26,17 +27,29 @@ def section(result: Result) -> str:
         case Comparison():
             parts = _comparison_parts(result)
         case Speculation():
-            parts = [_speculation_table(result)]
+            parts = speculation_parts(result)
         case Overhead():
             parts = [_overhead_table(result)]
     return "\n\n".join([f"\n{result.title}", *filter(None, parts)])
 
 
-def summary(values: Sequence[float]) -> str:
-    """Format values as their median, followed by their range if there are several."""
-    digits = 1 if min(values) >= 10 else 2
-    median, low, high = (f"{statistic(values):.{digits}f}" for statistic in (statistics.median, min, max))
-    return f"{median} ({low} to {high})" if len(values) > 1 else median
+def overview(results: Results) -> str:
+    """Return one table of all the models that were timed by rows, or an empty string unless there are several."""
+    comparisons = [each for each in results.comparisons if any(measure.is_one_step for measure in each.measures)]
+    if len(comparisons) < 2:
+        return ""
+    labels = list(dict.fromkeys(measure.label for each in comparisons for measure in each.measures))
+    peers = list(dict.fromkeys(peer for each in comparisons for peer in each.peers))
+    rows = [["model", *labels]]
+    for each in comparisons:
+        cells = {measure.label: _ratios(each, measure, peers) for measure in each.measures}
+        rows.append([each.title, *(cells.get(label, "") for label in labels)])
+    return f"\nParkade's speed over that of {' / '.join(peers)}\n\n{table(rows)}\n"
+
+
+def _ratios(comparison: Comparison, measure: Measure, peers: Sequence[str]) -> str:
+    ours, others = comparison.speeds(measure, PARKADE), [comparison.speeds(measure, peer) for peer in peers]
+    return " / ".join(f"{statistics.median(ours) / statistics.median(each):.2f}" if each else "–" for each in others)
 
 
 def _comparison_parts(comparison: Comparison) -> list[str]:
@@ -53,7 +66,7 @@ def _comparison_parts(comparison: Comparison) -> list[str]:
             f"{memory.ledger_peak_bytes / GIB:.2f} GiB and its resident size at "
             f"{memory.resident_peak_bytes / GIB:.2f} GiB."
         )
-    return [_table([header, *rows, *_step_cost_rows(comparison)]), "\n".join(notes)]
+    return [table([header, *rows, *_step_cost_rows(comparison)]), _floor_table(comparison), "\n".join(notes)]
 
 
 def _row(comparison: Comparison, measure: Measure) -> list[str]:
@@ -61,11 +74,22 @@ def _row(comparison: Comparison, measure: Measure) -> list[str]:
     cells = [measure.label, summary(ours), f"{share:.0%} of {binding}"]
     for peer in comparison.peers:
         if theirs := comparison.speeds(measure, peer):
-            ratio, target = statistics.median(ours) / statistics.median(theirs), measure.target_beside(peer)
-            cells += [summary(theirs), f"{ratio:.2f}× ({target:g}×{', MISSED' if ratio < target else ''})"]
+            ratio = statistics.median(ours) / statistics.median(theirs)
+            cells += [summary(theirs), against(ratio, measure.target_beside(peer))]
         else:
             cells += ["failed" if peer in comparison.failures else "", ""]
     return cells
+
+
+def _floor_table(comparison: Comparison) -> str:
+    """Return a table of each decode's share of its floor. Each round is held against the floor of that round."""
+    rows = []
+    for measure in comparison.measures:
+        if floor := comparison.speeds(measure, FLOOR):
+            shares = [100 * ours / most for ours, most in zip(comparison.speeds(measure, PARKADE), floor, strict=True)]
+            rows.append([measure.label, summary(floor), summary(shares)])
+    header = ["the floor", f"{FLOOR}, tok/s", f"Parkade's share, % ({FLOOR_TARGET:.0%} excuses a missed ratio)"]
+    return table([header, *rows]) if rows else ""
 
 
 def _step_cost_rows(comparison: Comparison) -> list[list[str]]:
@@ -81,30 +105,15 @@ def _step_cost_rows(comparison: Comparison) -> list[list[str]]:
     return [cells]
 
 
-def _speculation_table(speculation: Speculation) -> str:
-    rows = [["draft", "task", SPEED_HEADER, "plain", "ratio", "tokens a step"]]
-    for each in speculation.outcomes:
-        ratio = statistics.median(each.drafted) / statistics.median(each.plain)
-        speeds, length = map(summary, (each.drafted, each.plain)), statistics.median(each.tokens_per_step)
-        rows.append([each.draft.rpartition("/")[2], each.task, *speeds, f"{ratio:.2f}×", f"{length:.2f}"])
-    return _table(rows)
-
-
 def _overhead_table(overhead: Overhead) -> str:
     rows = [["time", "median (range)", "mean", "unit", "target"]]
     for each in overhead.figures:
         target = f"under {each.target:g}{', MISSED' if statistics.median(each.samples) >= each.target else ''}"
         rows.append([each.label, summary(each.samples), summary([statistics.mean(each.samples)]), each.unit, target])
-    return _table(rows)
+    return table(rows)
 
 
 def _limits(readings: Sequence[Limits]) -> str:
     read = summary([each.read_bytes_per_s / 1e9 for each in readings])
     multiplied = summary([each.int8_operations_per_s / 1e9 for each in readings])
     return f"The machine reads {read} GB/s, and peaks at {multiplied} int8 GOP/s with {readings[0].instruction}."
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in ruled)

@@ -1,1 +1,1 @@
-"""The client side: connecting to a server, starting one as a child process, and measuring its speed."""
+"""The client side: connecting to a server, starting one as a child process, and timing it and its peers."""

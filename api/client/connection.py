@@ -78,9 +78,9 @@ class Client:
         with self._open("POST", "/tokenize", {"content": text}) as response:
             return list(msgspec.json.decode(response.read())["tokens"])
 
-    def post(self, path: str) -> None:
-        with self._open("POST", path) as response:
-            response.read()
+    def post(self, path: str, body: Mapping[str, object] | None = None) -> bytes:
+        with self._open("POST", path, body) as response:
+            return response.read()
 
     @contextmanager
     def stream(self, path: str, body: Mapping[str, object]) -> Iterator[Iterator[dict[str, Any]]]:

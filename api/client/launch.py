@@ -26,26 +26,39 @@ class LocalServer:
 
 
 @contextmanager
-def local_server(arguments: Sequence[str], env: Mapping[str, str] | None = None) -> Iterator[LocalServer]:
+def local_server(
+    arguments: Sequence[str], env: Mapping[str, str] | None = None, *, sets_log_level: bool = True
+) -> Iterator[LocalServer]:
     """Start a server with `serve`'s arguments, wait until it is ready, and stop it on the way out.
 
     The host, port and log settings are overridden. Raises CommandError if the server exits first; there is no timeout.
+    Turn `sets_log_level` off if `env` selects version 0.1.0, which has no such flag.
     """
     # -P keeps an `api` folder in the working directory from being taken for this package.
     python = [sys.executable, "-P"]
-    overrides = ["--host=127.0.0.1", "--port=0", "--log-format=json", "--log-level=trace"]
+    overrides = [
+        "--host=127.0.0.1",
+        "--port=0",
+        "--log-format=json",
+        *(["--log-level=trace"] if sets_log_level else []),
+    ]
     command = [*python, "-m", "api", "serve", *arguments, *overrides]
     with tempfile.NamedTemporaryFile(prefix="parkade-", suffix=".log") as log:
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             yield LocalServer(_wait_for_url(process, Path(log.name)), process, Path(log.name))
         finally:
-            process.terminate()
-            try:
-                process.wait(_STOP_TIMEOUT_S)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+            stop(process)
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    """Ask a child process to end, and wait for it. It is killed if it takes too long."""
+    process.terminate()
+    try:
+        process.wait(_STOP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
 
 
 def _wait_for_url(process: subprocess.Popen[bytes], log_file: Path) -> str:

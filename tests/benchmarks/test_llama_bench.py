@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from api.client.llama_bench import LlamaBench, PeerFailed
 from api.errors import CommandError
 from benchmarks.compare import main
-from benchmarks.llama_bench import LlamaBench
 from benchmarks.machine import Limits
-from benchmarks.measures import PARKADE, all_measures
+from benchmarks.measures import PARKADE, all_measures, step_measures
 from benchmarks.results import Comparison
-from benchmarks.rounds import PeerFailed, Trial, run_rounds
+from benchmarks.rounds import Trial, run_rounds
+from benchmarks.trials import llama_bench_trials
 
 MEASURES = PREFILL, DECODE, *_ = all_measures()
 MODEL = Path("a model.gguf")
@@ -47,7 +48,7 @@ def calls(program):
 @pytest.mark.parametrize("notice", ["", "============ Repacked 225 tensors {of 290}\n"])
 def test_one_process_gives_prefill_and_decode(fake, notice):
     program = fake(array(entry(512, 0, 200.5), entry(0, 64, 50.25), notice=notice))
-    [trial] = LlamaBench.parse(f"fork={shlex.quote(program)} -rtr 1").trials(MODEL, 3, MEASURES)
+    [trial] = llama_bench_trials(LlamaBench.parse(f"fork={shlex.quote(program)} -rtr 1"), MODEL, 3, MEASURES)
     assert (trial.engine, trial.measures, trial.run()) == ("fork", [PREFILL, DECODE], [200.5, 50.25])
     assert calls(program) == shlex.split("-rtr 1 -m 'a model.gguf' -t 3 -p 512 -n 64 -ngl 0 -r 1 -o json")
 
@@ -56,7 +57,20 @@ def test_it_runs_only_what_is_asked_for(fake):
     peer = LlamaBench.parse(program := fake(array(entry(0, 64, 50))))
     assert peer.speeds(MODEL, 3, [DECODE]) == [50]
     assert "-p 0 -n 64" in " ".join(calls(program))
-    assert peer.trials(MODEL, 3, MEASURES[2:]) == []
+    assert llama_bench_trials(peer, MODEL, 3, MEASURES[2:]) == []
+
+
+def test_single_steps_are_repeated_in_a_process_of_their_own(fake):
+    program = fake(array(entry(512, 0, 200), entry(1, 0, 50), entry(2, 0, 90)))
+    trials = llama_bench_trials(LlamaBench.parse(program), MODEL, 3, [PREFILL, *step_measures()[:2]])
+    assert [trial.run() for trial in trials] == [[200], [50, 90]]
+    assert "-p 1,2 -n 0 -ngl 0 -r 8" in " ".join(calls(program))
+
+
+def test_the_users_own_placement_is_kept(fake):
+    program = fake(array(entry(0, 64, 40, gpu_info="RTX 3090", cuda=True)))
+    LlamaBench.parse(f"{shlex.quote(program)} -ngl 20", on_card=True).speeds(MODEL, 3, [DECODE])
+    assert calls(program).count("-ngl") == 1 and "999" not in calls(program)
 
 
 @pytest.mark.parametrize("build", [{"backends": "CUDA"}, {"cuda": True}])
@@ -97,13 +111,20 @@ def test_a_peer_that_fails_is_not_run_again_and_the_rest_go_on(fake):
     program = fake("[\n", "main: error: failed to load model\nbye\n", status=1)
     comparison = Comparison("any", None, MEASURES)
     trials = [
-        *LlamaBench.parse(program).trials(MODEL, 3, MEASURES),
+        *llama_bench_trials(LlamaBench.parse(program), MODEL, 3, MEASURES),
         Trial(PARKADE, [DECODE], iter([[1], [2]]).__next__),
     ]
     run_rounds(comparison, trials, 2, lambda: Limits(1, 1, "any"))
     assert comparison.failures == {"llama-bench": "exit status 1: main: error: failed to load model"}
     assert calls(program).count("-m") == 1
     assert (comparison.speeds(DECODE, PARKADE), len(comparison.limits)) == ([1, 2], 3)
+
+
+def test_only_a_variant_that_is_far_slower_is_dropped():
+    comparison, speeds = Comparison("any", None, MEASURES), {"fast": 100, "close": 80, "slow": 70}
+    trials = [Trial("peer", [DECODE], lambda speed=speed: [speed], name) for name, speed in speeds.items()]
+    run_rounds(comparison, [*trials, Trial(PARKADE, [DECODE], lambda: [1])], 3)
+    assert [len(each.tokens_per_s) for each in comparison.runs] == [3, 3, 1, 3]
 
 
 @pytest.mark.parametrize("text", ["", "name=", "{folder}", "name={folder}/absent -rtr 1", "'unclosed"])

@@ -12,8 +12,10 @@ from engine.units import KIB, MIB
 def test_the_probe_compiles_and_reports(monkeypatch):
     monkeypatch.setattr(machine, "MIN_BUFFER_BYTES", 8 * MIB)
     monkeypatch.setattr(machine, "BUFFER_OVER_CACHES", 0)
-    with machine.compiled_probe(threads=2) as probe:
-        limits = probe()
+    monkeypatch.setattr(machine, "SUSTAINED_MS", 10)
+    with machine.compiled_probe(threads=2) as processor:
+        limits, reads_per_s = processor.limits(), processor.reads_per_s(8 * MIB)
+    assert 0 < reads_per_s < math.inf
     assert 0 < limits.read_bytes_per_s < math.inf and 0 < limits.int8_operations_per_s < math.inf
     assert limits.instruction.startswith(("AVX" if platform.machine() == "x86_64" else "NEON", "plain C"))
 

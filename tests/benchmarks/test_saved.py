@@ -10,10 +10,10 @@ import pytest
 from benchmarks.card import CardInfo
 from benchmarks.compare import main
 from benchmarks.machine import Limits
-from benchmarks.measures import LLAMA_CPP, PARKADE, all_measures
+from benchmarks.measures import FLOOR, LLAMA_CPP, PARKADE, Measure, all_measures, step_measures
 from benchmarks.overhead import Figure
-from benchmarks.results import Comparison, Memory, Overhead, Results, Runs, Speculation, load, save
-from benchmarks.speculation import Outcome
+from benchmarks.results import Comparison, Memory, Overhead, Results, Runs, load, save
+from benchmarks.speculation.records import Outcome, Speculation
 from benchmarks.work import Work
 
 WORK = Work(10**8, 0, 0.0, 0, kv_bytes_per_token=0, recurrent_bytes=0, layer_weights=10**8, output_weights=0)
@@ -30,9 +30,14 @@ RUNS = [
     Runs("streams", PARKADE, "", [200, 200, 200]),
     Runs("streams", LLAMA_CPP, "flash", [100, 100, 100]),
 ]
-FULL = Comparison("Fast & <small>", WORK, all_measures()[:3], RUNS, LIMITS)
+MEASURES = [  # With the targets that the file of version 1 has.
+    Measure("prefill", True, 512, target=1.4),
+    Measure("decode", False, 64, target=1.15),
+    Measure("streams", False, 64, target=2.0, streams=8),
+]
+FULL = Comparison("Fast & <small>", WORK, MEASURES, RUNS, LIMITS)
 ALONE = Comparison(
-    "Odd", WORK, all_measures()[1:2], RUNS[4:5], LIMITS, {LLAMA_CPP: "no such type"}, [], Memory(2**31, 2**30, 2**30)
+    "Odd", WORK, MEASURES[1:2], RUNS[4:5], LIMITS, {LLAMA_CPP: "no such type"}, [], Memory(2**31, 2**30, 2**30)
 )
 DRAFTS = Speculation("Drafts", [Outcome("ngram", "quoting", [20], [50], [4])])
 HOST = Overhead("Host", [Figure("starting", "s", [1, 1.5, 5], 2), Figure("a gap", "µs", [300], 300)])
@@ -92,6 +97,24 @@ def test_tables_have_ratios_targets_and_shares(saved, capsys):
         "| a gap | 300.0 | 300.0 | µs | under 300, MISSED |",
     ):
         assert expected in lines
+
+
+def test_each_round_of_decode_is_held_against_that_rounds_floor(saved, capsys):
+    runs = [*RUNS, Runs("decode", FLOOR, "", [110, 56, 60])]
+    save(replace(RESULTS, comparisons=[replace(FULL, measures=all_measures()[:2], runs=runs)]), saved)
+    main(["--load", str(saved)])
+    output = re.sub(" +", " ", capsys.readouterr().out)
+    assert "| decode 64 | 60.0 (56.0 to 110.0) | 90.0 (50.0 to 100.0) |" in output
+    assert "| 1.10× (1.3×, MISSED) | 44.0 (44.0 to 44.0) | 1.25× (1.1×) |\n" in output
+
+
+def test_models_of_one_weight_type_share_a_table(saved, capsys):
+    runs = [Runs("rows-2", PARKADE, "", [60] * 3), Runs("rows-2", LLAMA_CPP, "", [40] * 3)]
+    first = Comparison("Q4_K", WORK, step_measures()[1:2], runs, LIMITS)
+    second = replace(first, title="Q5_K", runs=[*runs, Runs("rows-2", "fork", "", [80] * 3)])
+    save(replace(RESULTS, comparisons=[first, FULL, second]), saved)
+    main(["--load", str(saved)])
+    assert re.sub(" +", " ", capsys.readouterr().out).endswith("| Q4_K | 1.50 / – |\n| Q5_K | 1.50 / 0.75 |\n")
 
 
 def test_the_plot_puts_bars_and_targets_on_its_axis(plot, saved, tmp_path):

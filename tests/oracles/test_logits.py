@@ -10,6 +10,7 @@ from engine.backends.oracle import OracleDevice
 from engine.files import ModelFile, locate
 from engine.files.blocks import F32
 from testkit.models.headers import Tensor, encode_header
+from testkit.models.qwen import write_qwen
 from testkit.reader import logits_of, mean_divergence
 from tests.engine.files.checkpoints import write_checkpoint
 from tests.oracles import own_tokens
@@ -116,3 +117,15 @@ def test_smollm2_is_closer_to_exact_arithmetic_than_llama_cpp_is(tmp_path, size,
     ours = mean_divergence(logits_of(path, CpuDevice(), tokens), exact)
     print(f"\n{size} {quant}: KL to exact arithmetic: Parkade {ours:.2e}, llama.cpp {theirs:.2e}")
     assert ours < theirs
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen35"])
+def test_llama_cpps_context_is_as_deep_when_copied_as_when_prefilled(tmp_path, architecture):
+    with loaded(write_qwen(tmp_path / "model.gguf", architecture)) as model:
+        sizes = []
+        for prefills_all in (False, True):  # It does on a card.
+            with Peer(model, 1, flash_attention=True, depth_tokens=1600, on_card=prefills_all) as peer:
+                peer.fill()
+                peer.decode_speed(2)
+                sizes.append(peer.state_bytes)
+    assert sizes[0] == sizes[1]

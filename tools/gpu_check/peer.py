@@ -12,9 +12,8 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.llama_bench import BOTH_ATTENTION_PATHS, LlamaBench
+from api.client.llama_bench import LlamaBench, PeerFailed
 from benchmarks.measures import LLAMA_CPP, Measure
-from benchmarks.rounds import PeerFailed
 from engine.backends.cpu.device import usable_cores
 from testkit.devices import cuda_device
 from tools.gpu_check import REHEARSING, skip
@@ -73,8 +72,7 @@ def _in_a_process(path):
 def find_peers():
     """Return each llama.cpp that may be tried, in order, as its description and a function from a file to speeds."""
     if given := os.environ.get("GPU_CHECK_LLAMA_BENCH"):
-        command = LlamaBench.parse(given).command
-        bench = LlamaBench(LLAMA_CPP, command if command[1:] else [*command, *BOTH_ATTENTION_PATHS], on_card=True)
+        bench = LlamaBench.parse(given, on_card=True).with_best_attention()
     else:
         bench = LlamaBench.on_path(LLAMA_CPP)
     peers = {bench.description: partial(bench.speeds, threads=usable_cores(), measures=MEASURES)} if bench else {}

@@ -197,6 +197,23 @@ def test_bench_starts_a_server_of_its_own(tiny_model):
     assert "missing.gguf: no such file" in one_line(parkade("bench", "missing.gguf"), 1)
 
 
+def test_bench_compares_with_llama_bench_and_reports_one_that_fails(tiny_model, tmp_path):
+    tests = [{"n_prompt": 40, "n_gen": 0, "avg_ts": 7}, {"n_prompt": 0, "n_gen": 300, "avg_ts": 3}]
+    output, program = json.dumps([each | {"n_threads": 1} for each in tests]), tmp_path / "llama-bench"
+    program.write_text(f'#!/bin/sh\necho "$@" >> "$0.calls"\necho \'{output}\'')
+    program.chmod(0o755)
+    peers = ["--llama-bench", program, "--llama-bench", "broken=false"]
+    result = parkade("bench", tiny_model, "-t", 1, *SMALL_BENCH, "--repeats", 2, *peers, "--json")
+    assert (result.returncode, result.stderr) == (1, "parkade: broken failed: exit status 1\n")
+    report = json.loads(result.stdout)
+    assert list(report) == ["model", "prefill", "decode", "concurrent", "peers"]
+    theirs = {name: (speed["tokens"], speed["runs"]) for name, speed in report["peers"]["llama-bench"].items()}
+    assert theirs == {"prefill": (40, [7, 7]), "decode": (300, [3, 3])}
+    call = f"-fa 0,1 -m {tiny_model} -t 1 -p 40 -n 300 -ngl 0 -r 1 -o json\n"
+    assert (tmp_path / "llama-bench.calls").read_text() == 2 * call
+    assert "needs a MODEL" in one_line(parkade("bench", *peers), 2)
+
+
 def test_only_the_span_in_which_all_clients_decode_counts():
     early = [0, 0.1, 0.2, 0.3, 1, 1.5, 2, 2.5, 3]
     late = [1.01, 1.51, 2.01, 2.51, 3.01, 3.1, 3.2, 3.3]

@@ -8,21 +8,35 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Self
 
 import msgspec
 
-from api.errors import CommandError
-from benchmarks.measures import Measure
-from benchmarks.rounds import PeerFailed, Trial
+from api.errors import UsageError
 
 TIMEOUT_S = 3600
 ALL_LAYERS = 999
 REPEATS_ON_CARD = 5  # On a card, a repeat takes far less time than loading the model does.
 BOTH_ATTENTION_PATHS = ("-fa", "0,1")
+
+
+class PeerFailed(RuntimeError):
+    """A peer engine cannot run this model. The benchmark goes on with the other engines."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A prefill or a decode to be timed, and its length."""
+
+    name: str
+    is_prefill: bool
+    tokens: int  # For each stream.
+
+    @property
+    def label(self) -> str:
+        return f"{'prefill' if self.is_prefill else 'decode'} {self.tokens}"
 
 
 class _Test(msgspec.Struct):
@@ -64,34 +78,33 @@ class LlamaBench:
         try:
             program, *arguments = [line] if shutil.which(line) else shlex.split(line) or [""]
         except ValueError as error:
-            raise CommandError(f"--llama-bench {text!r}: {error}") from None
+            raise UsageError(f"--llama-bench {text!r}: {error}") from None
         if not (found := shutil.which(os.path.expanduser(program))):  # noqa: PTH111 (Path would drop a leading "./".)
-            raise CommandError(f"--llama-bench: {program!r} is not an executable file")
+            raise UsageError(f"--llama-bench: {program!r} is not an executable file")
         return cls(name, [found, *arguments], on_card)
 
     @property
     def description(self) -> str:
         return shlex.join([Path(self.command[0]).name, *self.command[1:]])
 
-    def trials(self, path: Path, threads: int, measures: Sequence[Measure]) -> list[Trial]:
-        """Return one trial of the measures that have a single stream and an empty context, or none if there are none.
+    def with_best_attention(self) -> Self:
+        """Return this command, set to try both attention paths unless it has arguments of its own."""
+        return self if self.command[1:] else replace(self, command=[*self.command, *BOTH_ATTENTION_PATHS])
 
-        llama-bench cannot batch several sequences, and it would prefill a deep context again in every process.
-        """
-        able = [measure for measure in measures if measure.streams == 1 and not measure.depth_tokens]
-        return [Trial(self.name, able, partial(self.speeds, path, threads, able))] if able else []
-
-    def speeds(self, path: Path, threads: int, measures: Sequence[Measure]) -> list[float]:
-        """Run llama-bench once, and return its tokens per second for each measure.
+    def speeds(self, path: Path, threads: int, measures: Sequence[Workload], repeats: int = 1) -> list[float]:
+        """Run llama-bench once, and return its tokens per second for each measure, as the mean of `repeats`.
 
         If its arguments list several settings, as `-fa 0,1` does, the fastest setting counts.
         """
         wanted = [(each.tokens, 0) if each.is_prefill else (0, each.tokens) for each in measures]
         prompts, outputs = (",".join(map(str, filter(None, counts))) or "0" for counts in zip(*wanted, strict=True))
-        layers, repeats = (ALL_LAYERS, REPEATS_ON_CARD) if self.on_card else (0, 1)
+        layers, repeats = (ALL_LAYERS, max(repeats, REPEATS_ON_CARD)) if self.on_card else (0, repeats)
         options = {"-m": path, "-t": threads, "-p": prompts, "-n": outputs, "-ngl": layers, "-r": repeats}
         if self.on_card:
             options["-sm"] = "none"  # Parkade, too, takes one.
+        for option, long_name in (("-ngl", "--n-gpu-layers"), ("-sm", "--split-mode")):
+            if {option, long_name} & set(self.command):  # It would run with both values, and ours might not fit.
+                options.pop(option, None)
         output = self._output([str(word) for option in options.items() for word in option])
         tests = [test for test in _tests_in(output) if test.n_threads == threads and not test.n_depth]
         if self.on_card and not all(test.used_cuda for test in tests):
