@@ -13,6 +13,7 @@ CacheTypeName = Literal[
 Pooling = Literal["mean", "cls", "last", "rank"]
 NGRAM, MTP = "ngram", "mtp"
 MOST_DRAFT_TOKENS = 255
+USUAL_WIDTH, COPYING_WIDTH = 15, 63  # With the last sampled token, these make 16 and 64 rows.
 MAX_TAIL_TOKENS = 2**20
 CHUNK_TOKENS = 512
 STREAMED_CHUNK_TOKENS = 2048  # A step copies all of the host's experts however few its rows, so it should have many.
@@ -79,7 +80,7 @@ class EngineSettings:
     draft: str = NGRAM  # NGRAM, MTP, or a draft model in any form that `model` accepts.
     no_draft: bool = False
     no_lookup: bool = False  # A draft model runs without the lookup beside it.
-    budget: int = 15  # The maximum draft tokens that a step verifies. With the last sampled token, that makes 16 rows.
+    budget: int | None = None  # The most draft tokens in a step. By default USUAL_WIDTH, and COPYING_WIDTH for a copy.
     draft_residency: Literal["auto", "persistent", "request-scoped"] = "auto"
     draft_device: str = "auto"  # `auto` means the target's device.
     draft_gpu: int | None = None
@@ -112,8 +113,13 @@ class EngineSettings:
         return self.models_dir is not None
 
     @property
+    def draft_width(self) -> int:
+        """The draft width that a request starts with, unless it asks for another."""
+        return USUAL_WIDTH if self.budget is None else self.budget
+
+    @property
     def speculates(self) -> bool:
-        return self.budget > 0 and not self.no_draft and not (self.no_lookup and self.draft == NGRAM)
+        return self.draft_width > 0 and not self.no_draft and not (self.no_lookup and self.draft == NGRAM)
 
     @property
     def has_draft_model(self) -> bool:

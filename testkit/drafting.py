@@ -13,7 +13,7 @@ from engine.models.partition import Partition
 from engine.programs.program import Purpose
 from engine.protocol.request import Sampling
 from engine.scheduling.job import Job
-from engine.settings import EngineSettings
+from engine.settings import NGRAM, EngineSettings
 from engine.speculation.choice import proposers_for
 from engine.speculation.pace import Pace
 from engine.speculation.proposal import Candidate, Proposer
@@ -73,7 +73,8 @@ class Coach(Proposer):
 class Rig:
     def __init__(self, target, *devices, placement=None, coach=None, pace=None, **settings):
         """`coach` is given the last proposer, and returns another. A draft model needs `no_lookup=False` to mix."""
-        self.settings = EngineSettings(model=str(target), **{"no_prefix_cache": True} | settings)
+        defaults = {"no_prefix_cache": True, "no_lookup": settings.get("draft", NGRAM) != NGRAM}
+        self.settings = EngineSettings(model=str(target), **defaults | settings)
         self.model, self.trace, self.promised, self.now_s = open_model(self.settings), [], False, 0.0
         partition = Partition(self.model, (placement or Split()).site_of)
         self.pools = [
@@ -82,9 +83,9 @@ class Rig:
         ]
         self.assembly = Assembly(partition, self.pools, self.settings, self._log, lambda: 0.0, host_budget_bytes=2**30)
         self.scheduler, self.runner = self.assembly.scheduler, Runner(partition, self.pools, devices)
-        with_lookup = not settings.get("no_lookup", self.model.draft is not None)
-        proposers = proposers_for(self.runner, with_lookup=with_lookup)
-        proposers[-1] = coach(proposers[-1]) if coach else proposers[-1]
+        proposers = proposers_for(self.runner, with_lookup=not self.settings.no_lookup)
+        if coach and proposers:
+            proposers[-1] = coach(proposers[-1])
         speculator = Speculator(proposers, pace or Eager(), lambda: self.now_s, raise_logged)
         self.executor = Executor(self.runner, speculator, self.assembly.ledgers, self.assembly.host, lambda: self.now_s)
         self.picks, self.lines, self.moves = defaultdict(list), [], 0

@@ -59,3 +59,19 @@ class OutputCharge:
             self._charge.adjust(change_bytes)
             self._charged_bytes += change_bytes
         return unread_bytes <= _MAX_UNREAD_WHEN_FULL_BYTES or not self._charge.memory.is_overdrawn
+
+
+class SpareCharge:
+    """Counts host memory that an answer can do without, and so gets only while half of `--request-memory` is free."""
+
+    def __init__(self, charge: Charge) -> None:
+        self._charge, self._nbytes = charge, 0
+
+    def resize(self, nbytes: int) -> bool:
+        """Give back what is held, and hold `nbytes` instead if there is room. Return whether there was."""
+        memory = self._charge.memory
+        with memory.lock:
+            has_room = memory.held_bytes - self._nbytes + nbytes <= memory.limit_bytes // 2
+            before, self._nbytes = self._nbytes, nbytes if has_room else 0
+            self._charge.adjust(self._nbytes - before)
+        return has_room

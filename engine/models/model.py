@@ -130,9 +130,9 @@ def kv_config_of(settings: EngineSettings) -> KVConfig:
             "use KVarN for both or for neither, such as -ctk kvarn8 -ctv kvarn4"
         )
     kv_config = KVConfig.of(keys, values, settings.kv_tail_tokens)
-    if settings.speculates and 0 < kv_config.tail_tokens < settings.budget:
+    if settings.speculates and 0 < kv_config.tail_tokens < settings.draft_width:
         raise StartupError(
-            f"a KV tail of {kv_config.tail_tokens} tokens is shorter than the {settings.budget} draft tokens that it "
-            f"must hold: raise --kv-tail-tokens to {settings.budget}, or lower --budget"
+            f"a KV tail of {kv_config.tail_tokens} tokens is shorter than the {settings.draft_width} draft tokens that "
+            f"it must hold: raise --kv-tail-tokens to {settings.draft_width}, or lower --budget"
         )
     return replace(kv_config, window_tokens=settings.fa_window)

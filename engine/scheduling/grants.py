@@ -25,9 +25,10 @@ class Grants:
         job.uses_cache &= not (self._settings.no_prefix_cache or job.reads_whole)
         self._grant_output(job)
         speculates = self._settings.speculates
-        default_width = self._settings.budget if speculates else 0
+        default_width = self._settings.draft_width if speculates else 0
         requested = default_width if job.draft_budget is None else job.draft_budget
         job.draft = DraftUse(requested, requested if speculates else 0)
+        job.may_widen = job.draft_budget is None and self._settings.budget is None
 
     def switch_if_compressed(self, job: Job) -> None:
         """Switch a job to its prompt if compression has finished. If that is too long, compression gets the error."""

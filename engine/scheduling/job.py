@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from engine.errors import Unserved
+from engine.memory.answers import SpareCharge
 from engine.memory.transfer import Transfer
 from engine.prefixes.sequence import CacheUse, SequenceState
 from engine.programs.kv_config import PAGE_TOKENS
@@ -110,6 +111,7 @@ class Job:
     top_logprobs: int | None = None
     prompt_logprobs: bool = False
     draft_budget: int | None = None
+    lookup_charge: SpareCharge | None = None  # For the lookup's index of its tokens.
     uses_cache: bool = True
     cache_salt: str = ""
     has_tools: bool = False  # Agents send tools, and need a different refusal when a prompt can never fit.
@@ -133,6 +135,7 @@ class Job:
     cache_use: CacheUse = field(default_factory=CacheUse)
     compression: CompressionUse | None = None
     draft: DraftUse = field(default_factory=lambda: DraftUse(0, 0))
+    may_widen: bool = False  # Whether nobody has set its draft width, so that a long copy may raise it.
 
     admitted: SequenceState | None = None  # None while it is queued, and after it has ended.
     vector: "array[float] | None" = None  # The embedding, or the score, of a pooled job that has finished.
@@ -253,6 +256,13 @@ class Job:
     @property
     def held_pages(self) -> int:
         return max([len(holding.pages) for holding in self.admitted.holdings]) if self.admitted else 0
+
+    def widen(self, width: int) -> None:
+        """Ask for a larger draft width from the next step on, unless the user has set one."""
+        if self.may_widen:
+            if self.draft.granted_width == self.draft.requested_width:
+                self.draft.granted_width = width
+            self.draft.requested_width, self.may_widen = width, False
 
     def length_with(self, further_tokens: int) -> int:
         """Return the job's length after `further_tokens` more, or as many as its output limit could need KV for."""

@@ -6,11 +6,12 @@ from math import exp, log, log1p
 from operator import mul
 from typing import NamedTuple
 
-from engine.scheduling.job import Step
-from engine.speculation.ngram_index import NGRAM_TOKENS, NgramIndex
+from engine.scheduling.job import Job, Step
+from engine.speculation.ngram_index import BYTES_PER_TOKEN, NGRAM_TOKENS, NgramIndex
 from engine.speculation.proposal import Candidate, Path, Proposal, Proposer
 
 INDEXED_TOKENS_PER_STEP = 16_384  # A longer prompt takes several steps, so that no stream waits long for it.
+MIN_SPARE_TOKENS = 256  # An index has room for this many more tokens, and for an eighth more, before it is rebuilt.
 MAX_FOLLOWED_TOKENS = 256  # After more new tokens than this, matches are searched for afresh.
 MIN_COPY_TOKENS = 6  # A match this long means that the text is being copied.
 MAX_EDIT_TOKENS = 16  # The most that an edit is expected to remove from a copy, or to add to it.
@@ -27,16 +28,23 @@ class NgramProposer(Proposer):
     def propose(self, proposals: Sequence[Proposal], step: Step) -> None:
         allowed_tokens = INDEXED_TOKENS_PER_STEP
         for proposal in proposals:
-            job, notes = proposal.job, proposal.job.sequence.proposer_notes
-            if "lookup" not in notes or notes["lookup"].index.capacity < job.length:
-                notes.pop("lookup", None)  # Its memory is freed first.
-                notes["lookup"] = Lookup(job.length + job.length // 8 + 256)
-            lookup: Lookup = notes["lookup"]
-            start = lookup.index.length
-            lookup.add(job.tokens(start, start + max(allowed_tokens, MAX_FOLLOWED_TOKENS)))
-            allowed_tokens -= lookup.index.length - start
-            if lookup.index.length == job.length:
-                proposal.lookup = lookup.candidates
+            if lookup := _lookup_for(job := proposal.job):
+                start = lookup.index.length
+                lookup.add(job.tokens(start, start + max(allowed_tokens, MAX_FOLLOWED_TOKENS)))
+                allowed_tokens -= lookup.index.length - start
+                if lookup.index.length == job.length:
+                    proposal.lookup = lookup.candidates
+
+
+def _lookup_for(job: Job) -> "Lookup | None":
+    """Return the job's lookup, or a new and larger one if that is full, or None if there is no memory for that."""
+    notes = job.sequence.proposer_notes
+    if "lookup" not in notes or notes["lookup"].index.capacity < job.length:
+        notes.pop("lookup", None)
+        capacity = job.length + job.length // 8 + MIN_SPARE_TOKENS
+        if not job.lookup_charge or job.lookup_charge.resize(capacity * BYTES_PER_TOKEN):
+            notes["lookup"] = Lookup(capacity)
+    return notes.get("lookup")
 
 
 class _Copy(NamedTuple):

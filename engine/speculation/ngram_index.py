@@ -7,12 +7,13 @@ import numpy as np
 NGRAM_TOKENS = (1, 2, 4, 8, 16)  # The lengths that are indexed.
 MAX_OCCURRENCES, MAX_PROBES = 8, 32  # Of one length, in one search.
 MAX_MATCH_TOKENS = 64  # A match is measured back only this far.
+BYTES_PER_TOKEN = 4 + len(NGRAM_TOKENS) * (4 + 2)  # The token, and for each length a link and half a table entry.
 _MIN_VECTORISED_TOKENS = 64
 _MULTIPLIER, _HASH_MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 
 
 class NgramIndex:
-    """Hash chains, as in zlib, for each length of n-gram. They hold up to `capacity` tokens, in 34 bytes each.
+    """Hash chains, as in zlib, for each length of n-gram. They hold up to `capacity` tokens.
 
     An occurrence is named by its end: the position of the token that follows it. For each length, a table has the
     latest end for each hash, and a list links each end to the one before it with the same hash. 0 means none.

@@ -1,15 +1,16 @@
-"""Drafts with a separate small model, which takes one pass for each position."""
+"""Drafts with a separate small model, which takes one pass for each position, unless the lookup foresees it."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import islice, takewhile, zip_longest
 
 from engine.backends.runner import Feed
-from engine.models.drafts.small import MAX_ROWS, SmallDraft
+from engine.models.drafts.small import MAX_OUTPUTS, MAX_ROWS, SmallDraft
 from engine.scheduling.job import Job, Step
 from engine.speculation.model_proposer import ModelProposer
-from engine.speculation.proposal import Candidate, Proposal, extend
+from engine.speculation.proposal import Proposal
 
 MAX_BACKLOG_TOKENS = 1024  # A draft that has missed more would spend most of an answer catching up.
+MIN_GUESS_CHANCE = 0.15  # A row costs the draft model far less than a pass, so even a long shot is worth one.
 MAX_IDLE_TOKENS = 256  # How far it may fall behind while the lookup does the drafting.
 
 
@@ -28,17 +29,49 @@ class SmallProposer(ModelProposer[SmallDraft]):
 
     def propose(self, proposals: Sequence[Proposal], step: Step) -> None:
         share = MAX_ROWS // len(proposals)
-
-        def next_levels(growing: Sequence[Proposal]) -> list[list[Candidate]]:
-            feeds = [self._drafted(each) if each.levels else self._pending(each.job, share) for each in growing]
-            shape = self._run(step, feeds, (end - 1 for end in accumulate(len(feed.tokens) for feed in feeds)))
-            _record_progress(zip((each.job for each in growing), feeds, strict=True))
-            levels = zip(growing, self._candidates(shape, len(feeds)), strict=True)
-            return [[] if self._pending(each.job, 1).tokens else level for each, level in levels]
-
         for proposal in proposals if self._draft.is_recurrent else ():
             proposal.max_levels = min(proposal.max_levels, share)
-        extend([each for each in proposals if self._pending(each.job, 1).tokens], next_levels)
+        growing = [each for each in proposals if self._pending(each.job, 1).tokens]
+        while growing:
+            growing = [each for each in self._run_pass(growing, share, step) if each.is_worth_extending]
+
+    def _run_pass(self, proposals: Sequence[Proposal], max_rows: int, step: Step) -> list[Proposal]:
+        """Run the model once, with up to `max_rows` for each proposal, and return those that it added to.
+
+        A proposal's rows end with the tokens that the lookup expects next. As far as the model agrees with those, the
+        one pass drafts several positions.
+        """
+        feeds, guesses, outputs, rows = [], [], list[int](), 0
+        for proposal in proposals:
+            feed = self._drafted(proposal) if proposal.levels else self._pending(proposal.job, max_rows)
+            guess = self._guess(proposal, min(max_rows - len(feed.tokens), MAX_OUTPUTS // len(proposals) - 1))
+            rows += len(feed.tokens) + len(guess)
+            outputs += range(rows - len(guess) - 1, rows)
+            feeds.append(feed)
+            guesses.append(guess)
+        inputs = [feed._replace(tokens=[*feed.tokens, *guess]) for feed, guess in zip(feeds, guesses, strict=True)]
+        shape = self._run(step, inputs, outputs)
+        _record_progress(zip((each.job for each in proposals), feeds, strict=True))
+
+        levels, grown = iter(self._candidates(shape, len(outputs))), []
+        for proposal, guess in zip(proposals, guesses, strict=True):
+            own = list(islice(levels, len(guess) + 1))
+            if all(own) and not self._pending(proposal.job, 1).tokens:
+                for level, guessed in zip_longest(own, guess):
+                    proposal.add_level(level)
+                    if proposal.last_token != guessed:
+                        break
+                proposal.passes += 1
+                grown.append(proposal)
+        return grown
+
+    def _guess(self, proposal: Proposal, max_tokens: int) -> list[int]:
+        """Return the lookup's likely tokens after the best path. Recurrent state could not be rid of wrong ones."""
+        if self._draft.is_recurrent:
+            return []
+        max_tokens = min(max_tokens, proposal.max_levels - len(proposal.levels) - 1)
+        tokens = proposal.likeliest_path(tuple(proposal.best_path), MIN_GUESS_CHANCE, max_tokens)
+        return list(takewhile(lambda token: token < self._draft.vocabulary_size, tokens))
 
     def _pending(self, job: Job, max_tokens: int) -> Feed:
         """Return the draft model's next input: up to `max_tokens` of the prompt and output that it has yet to read.

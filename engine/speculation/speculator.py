@@ -11,6 +11,7 @@ from engine.models.drafts.base import MAX_DRAFTING_STREAMS
 from engine.programs.program import Shape
 from engine.scheduling.job import Job, SampledToken, Step
 from engine.scheduling.trace import Log
+from engine.settings import COPYING_WIDTH
 from engine.speculation.acceptance import Acceptance, Calibration
 from engine.speculation.pace import Pace
 from engine.speculation.proposal import Proposal, Proposer
@@ -20,6 +21,7 @@ from statemachine import State
 MAX_LOSS_STEPS = 3  # The time, in plain steps, that a draft model may lately have lost before it is paused.
 KEPT_CREDIT = 0.98
 FIRST_PAUSE_STEPS, LONGEST_PAUSE_STEPS = 16, 256
+COPYING_CHANCE = 0.5  # If even the last token of a full step is this likely, the text is taken to be a copy.
 SURE_TOKENS, SURE_CHANCE = 4, 0.7  # The draft model is skipped if this many of the lookup's tokens are this likely.
 
 Arguments = TypeVarTuple("Arguments")
@@ -130,8 +132,11 @@ class Speculator:
                 self._record(proposal.job).add_step(self._model, saved_steps)
 
     def _look_up(self, lookup: Proposer, step: Step, widths: Mapping[Job, int]) -> None:
+        """Let the lookup propose, and choose the step's tokens. A job whose copy fills the step asks for wider ones."""
         lookup.propose(self._unpaused(lookup), step)
         self._nodes = self._worth_verifying(step, widths)
+        if len(self._nodes) == step.width and self._nodes[-1].chance >= COPYING_CHANCE:
+            self._nodes[-1].job.widen(COPYING_WIDTH)
 
     def _run_model(self, model: Proposer, step: Step, widths: Mapping[Job, int]) -> None:
         """Let the draft model propose for the oldest few jobs that need it, and choose the step's tokens again."""

@@ -10,6 +10,7 @@ from engine.programs.builder import Builder
 from engine.programs.program import OpList, Purpose, Shape
 
 MAX_ROWS = 64  # The limit for one pass during decoding. A draft that is further behind catches up over several steps.
+MAX_OUTPUTS = 8  # The rows of such a pass that get logits: one for each stream, and the rest for the lookup's tokens.
 MAX_PADDING_TOKENS = 128  # The larger models of a family often pad their vocabulary with unused tokens.
 
 
@@ -38,7 +39,7 @@ class SmallDraft(Draft):
         self.op_lists = {True: OpList(step.ops), False: without_logits}
 
     def shapes(self, streams: int) -> list[Shape]:
-        return [Shape.holding(MAX_ROWS, streams, Purpose.DRAFT)]
+        return [Shape.holding(MAX_ROWS, MAX_OUTPUTS, Purpose.DRAFT)]
 
     def prefill_shapes(self, rows: int) -> list[Shape]:
         return [Shape.holding(rows, 0, Purpose.DRAFT)]

@@ -64,9 +64,12 @@ def speculate(rig, tokens, pressed):
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize(("target", "draft"), PAIRS)
 def test_tokens_equal_plain_decoding(files, cpu, target, draft, width):
+    """Every draft model runs alone, and under memory pressure also beside the lookup."""
     expected = plain_picks(files[target], [cpu], 150)
     for pressed in (False, True):
-        with Rig(files[target], cpu, draft=str(files[draft]), budget=width, coach=coach_for(expected)) as rig:
+        mixes = draft == "ngram" or (pressed and target == "hybrid")
+        options = {"draft": str(files[draft]), "budget": width, "no_lookup": not mixes}
+        with Rig(files[target], cpu, coach=coach_for(expected), **options) as rig:
             jobs = speculate(rig, 150, pressed)
             assert [rig.picks[job] for job in jobs] == expected
             if not pressed:
@@ -83,7 +86,8 @@ def test_tokens_equal_plain_decoding(files, cpu, target, draft, width):
 def test_tokens_equal_plain_decoding_on_cuda(files, cuda, target, draft):
     """Widths are asked for by the requests, and change from one step to the next."""
     expected = plain_picks(files[target], [cuda], 36)
-    with Rig(files[target], cuda, draft=str(files[draft]), coach=coach_for(expected)) as rig:
+    options = {"draft": str(files[draft]), "no_lookup": target == "dense" and draft != "ngram"}
+    with Rig(files[target], cuda, coach=coach_for(expected), **options) as rig:
         jobs, widths = [rig.submit(prompt, 36, sampling) for prompt, sampling in CASES], random.Random(0)
         for width in (64, 64, 22, 4, 1, 0):
             for job in jobs:

@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 
 from engine.speculation.acceptance import Acceptance
-from engine.speculation.ngram import NgramProposer
 from engine.speculation.pace import Pace
 from engine.speculation.proposal import Candidate, Proposal
 from engine.speculation.tree import Tree, ranked_nodes
@@ -30,22 +29,6 @@ def admitted(files, cpu):
             return job
 
         yield admit
-
-
-@pytest.mark.parametrize(
-    ("tokens", "guessed"),
-    [
-        ([1, 2, 3], []),
-        ([1, 2, 3, 4, 9, 2, 5, 6, 7, 1, 2], [3, 4, 9, 2]),
-        ([1, 2, 3, 0, 1, 2, 4, 8, 8, 8, 1, 2], [4, 8, 8, 8]),
-        ([9, 1, 2, 3, 1], [2, 3, 1, 2]),
-    ],
-    ids=["no match", "the longest", "the latest", "a loop"],
-)
-def test_the_ngram_proposer_drafts_what_followed_a_match(admitted, tokens, guessed):
-    proposal = Proposal(admitted(tokens), 4, Acceptance())
-    NgramProposer().propose([proposal], None)
-    assert proposal.likeliest_path((), 0, 4) == guessed
 
 
 def test_a_tree_is_the_likeliest_prefixes(admitted):
