@@ -77,7 +77,7 @@ class Reply:
                 top_logprobs=request.top_logprobs,
                 prompt_logprobs=request.prompt_logprobs,
                 draft_budget=request.draft_budget,
-                lookup_charge=SpareCharge(charge),
+                lookup_charge=SpareCharge(charge.memory),
                 uses_cache=request.cache_prompt,
                 cache_salt=request.cache_salt,
                 has_tools=request.source is not None and request.source.has_tools,

@@ -5,10 +5,12 @@ from enum import Enum, auto
 from math import exp, log
 from operator import mul
 
-MAX_CHANCE = 0.998
 MIN_SCORE = 1e-4
 SHARED_RATE = 0.01  # The learning rate of the weights that all answers share.
 ANSWER_RATE = 0.1  # That of one answer's own bias, which has only a few dozen tokens to learn from.
+NEARLY_CERTAIN = 0.95
+FIRST_SURPRISES, FIRST_CERTAIN_TOKENS = 1.0, 50.0  # An answer starts as if it had had this record.
+KEPT_SHARE = 0.997  # Of that record, at each nearly certain token.
 
 Scores = Mapping[int, float]  # A proposer's own probability for each token that it offers for one position.
 
@@ -22,7 +24,7 @@ class Source(Enum):
 
 
 # A bias, and then a weight for the log-odds of each score, the lookup's first.
-FIRST_WEIGHTS = {Source.MODEL: (0.0, 1.0), Source.LOOKUP: (0.0, 1.0), Source.BOTH: (1.0, 0.7, 0.6)}
+FIRST_WEIGHTS = {Source.MODEL: (0.0, 1.0), Source.LOOKUP: (0.0, 1.0), Source.BOTH: (0.5, 0.2, 1.0)}
 
 
 class Calibration:
@@ -35,15 +37,22 @@ class Calibration:
 class Acceptance:
     """Turns the scores of a draft model and of the lookup into one chance for each token, for one answer.
 
-    The answer adds a bias of its own to the shared `calibration`, since some answers are far easier to guess.
+    The answer adds a bias of its own to the shared `calibration`, since some answers are far easier to guess. It also
+    counts how often a nearly certain token was wrong, as at an edit in a copy. No score foretells that, and it decides
+    how deep a tree should go, so no token is taken to be likelier than that record allows.
     """
 
     def __init__(self, calibration: Calibration | None = None) -> None:
         self._weights = (calibration or Calibration()).weights
         self._biases = dict.fromkeys(Source, 0.0)
+        self._surprises, self._certain_tokens = FIRST_SURPRISES, FIRST_CERTAIN_TOKENS
 
     def chances(self, of_model: Scores, of_lookup: Scores) -> dict[int, float]:
         """Return, for each token that either offers, the chance that the target samples it at this position."""
+        limit = 1 - self._surprises / self._certain_tokens
+        return {token: min(chance, limit) for token, chance in self._regressed(of_model, of_lookup).items()}
+
+    def _regressed(self, of_model: Scores, of_lookup: Scores) -> dict[int, float]:
         chances = {token: self._chance(source, inputs) for token, source, inputs in _lookup_cases(of_model, of_lookup)}
         # The model's other tokens share what the lookup's leave over, in the proportions that the model gave them.
         left = max(1 - sum(chances.values()), MIN_SCORE)
@@ -55,6 +64,10 @@ class Acceptance:
 
     def learn(self, of_model: Scores, of_lookup: Scores, sampled: int) -> None:
         """Move the weights by one step of gradient descent, given the token that the target sampled."""
+        for token, chance in self._regressed(of_model, of_lookup).items():
+            if chance > NEARLY_CERTAIN:
+                self._surprises = KEPT_SHARE * self._surprises + (token != sampled)
+                self._certain_tokens = KEPT_SHARE * self._certain_tokens + 1
         for token, source, inputs in _lookup_cases({}, of_lookup):
             self._learn(source, inputs, token == sampled)
         for token, source, inputs in _lookup_cases(of_model, of_lookup) if of_model else ():
@@ -67,7 +80,7 @@ class Acceptance:
 
     def _chance(self, source: Source, inputs: tuple[float, ...]) -> float:
         log_odds = self._biases[source] + sum(map(mul, self._weights[source], inputs))
-        return min(1 / (1 + exp(min(-log_odds, 50))), MAX_CHANCE)
+        return 1 / (1 + exp(min(-log_odds, 50)))
 
     def _learn(self, source: Source, inputs: tuple[float, ...], is_hit: bool) -> None:
         error, weights = is_hit - self._chance(source, inputs), self._weights[source]

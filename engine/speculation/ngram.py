@@ -19,7 +19,7 @@ MAX_BLIND_TOKENS = 2  # For this long after a copy breaks off, it is expected to
 MAX_CANDIDATES = 3
 
 # The log-odds of a candidate, as weights for what `_evidence` returns. They were fitted to answers of SmolLM2-1.7B.
-WEIGHTS = (-2.5, 1.8, 0.5, -0.5, -0.2, 1.0, 0.5)
+WEIGHTS = (-2.8, 2.3, 1.1, -1.0, -0.5, 0.25, 0.0)
 
 
 class NgramProposer(Proposer):
@@ -52,6 +52,7 @@ class _Copy(NamedTuple):
 
     source: int
     end: int
+    length: int
 
 
 class _Matches(NamedTuple):
@@ -101,17 +102,22 @@ class Lookup:
         evidence = dict[int, tuple[float, ...]]()
         for token, ends in ends_by_token.items():
             rival_length = max((length for other, length in longest.items() if other != token), default=0)
-            resumes = copy is not None and any(0 <= end - copy.source <= MAX_EDIT_TOKENS for end in ends)
+            resumed_length = copy.length if copy and any(self._resumes(copy, end, path) for end in ends) else 0
             evidence[token] = (
                 1.0,
                 log1p(longest[token]),
                 log(len(ends)),
                 log1p(rival_length),
                 log1p(len(lengths) - len(ends)),
-                float(resumes and longest[token] < MIN_COPY_TOKENS),
+                log1p(resumed_length),
                 float(not longest[token]),
             )
         return evidence
+
+    def _resumes(self, copy: _Copy, end: int, path: Path) -> bool:
+        """Whether a match that ends at `end` would take up a copy that has just broken off."""
+        added_tokens = self.index.length + len(path) - copy.end
+        return 0 < added_tokens <= MAX_EDIT_TOKENS and 0 <= end - copy.source <= MAX_EDIT_TOKENS
 
     def _matches_after(self, path: Path) -> _Matches:
         if path not in self._matches:
@@ -141,7 +147,7 @@ class Lookup:
         length, source = max(((length, end) for end, length in matches.lengths.items()), default=(0, 0))
         if length < MIN_COPY_TOKENS:
             return matches
-        return _Matches(matches.lengths, _Copy(source, self.index.length + len(path)))
+        return _Matches(matches.lengths, _Copy(source, self.index.length + len(path), length))
 
     def _token_at(self, position: int, path: Path) -> int:
         """Return a token of the text or, if the text is looping and a match has run past its end, of `path`."""

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine.memory.answers import SpareCharge
-from engine.memory.requests import Charge, RequestMemory
+from engine.memory.requests import RequestMemory
 from engine.scheduling.job import Job
 from engine.speculation.acceptance import Acceptance
 from engine.speculation.ngram import INDEXED_TOKENS_PER_STEP, NgramProposer
@@ -100,7 +100,7 @@ def test_an_answer_that_outgrows_its_index_keeps_its_earliest_matches():
 
 def test_the_index_is_charged_to_its_request_and_does_without_if_memory_is_short():
     memory, prompt = RequestMemory(2**20), [*range(10_000), 0]
-    first, second = (job_with(prompt, lookup_charge=SpareCharge(Charge(memory, "id"))) for _ in range(2))
+    first, second = (job_with(prompt, lookup_charge=SpareCharge(memory)) for _ in range(2))
     tracemalloc.start()
     assert guess(first) == [1, 2, 3, 4]
     kept_bytes, _ = tracemalloc.get_traced_memory()
