@@ -7,9 +7,9 @@ from operator import mul
 
 MIN_SCORE = 1e-4
 SHARED_RATE = 0.01  # The learning rate of the weights that all answers share.
-ANSWER_RATE = 0.1  # That of one answer's own bias, which has only a few dozen tokens to learn from.
+ANSWER_RATE = 0.05  # That of one answer's own bias, which has only a few dozen tokens to learn from.
 NEARLY_CERTAIN = 0.95
-FIRST_SURPRISES, FIRST_CERTAIN_TOKENS = 1.0, 50.0  # An answer starts as if it had had this record.
+FIRST_SURPRISES, FIRST_CERTAIN_TOKENS = 1.0, 30.0  # An answer starts as if it had had this record.
 KEPT_SHARE = 0.997  # Of that record, at each nearly certain token.
 
 Scores = Mapping[int, float]  # A proposer's own probability for each token that it offers for one position.
@@ -24,7 +24,7 @@ class Source(Enum):
 
 
 # A bias, and then a weight for the log-odds of each score, the lookup's first.
-FIRST_WEIGHTS = {Source.MODEL: (0.0, 1.0), Source.LOOKUP: (0.0, 1.0), Source.BOTH: (0.5, 0.2, 1.0)}
+FIRST_WEIGHTS = {Source.MODEL: (0.0, 1.0), Source.LOOKUP: (0.0, 1.0), Source.BOTH: (0.5, 0.1, 1.0)}
 
 
 class Calibration:

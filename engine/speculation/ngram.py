@@ -15,11 +15,10 @@ MIN_SPARE_TOKENS = 256  # An index has room for this many more tokens, and for a
 MAX_FOLLOWED_TOKENS = 256  # After more new tokens than this, matches are searched for afresh.
 MIN_COPY_TOKENS = 6  # A match this long means that the text is being copied.
 MAX_EDIT_TOKENS = 16  # The most that an edit is expected to remove from a copy, or to add to it.
-MAX_BLIND_TOKENS = 2  # For this long after a copy breaks off, it is expected to resume even though nothing matches.
 MAX_CANDIDATES = 3
 
 # The log-odds of a candidate, as weights for what `_evidence` returns. They were fitted to answers of SmolLM2-1.7B.
-WEIGHTS = (-2.8, 2.3, 1.1, -1.0, -0.5, 0.25, 0.0)
+WEIGHTS = (-2.8, 2.3, 1.1, -1.0, -0.5, 0.5, -0.3)
 
 
 class NgramProposer(Proposer):
@@ -139,8 +138,8 @@ class Lookup:
             for end in range(copy.source, min(copy.source + MAX_EDIT_TOKENS + 1, index.length)):
                 if index.tokens[end - 1] == ending[-1]:
                     lengths.setdefault(end, index.match_length(ending, end))
-                elif end <= copy.source + 1 and length - copy.end <= MAX_BLIND_TOKENS:
-                    lengths.setdefault(end, 0)  # Tokens were inserted, or one was replaced.
+                elif end <= copy.source + 1 and length == copy.end + 1:
+                    lengths.setdefault(end, 0)  # Nothing matches yet if a token was inserted or replaced.
         return self._noting_copy(path, _Matches(lengths, copy))
 
     def _noting_copy(self, path: Path, matches: _Matches) -> _Matches:

@@ -1,9 +1,11 @@
 """Estimates how long a step takes with more rows, to decide how many draft tokens are worth verifying."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Self
+
+import numpy as np
 
 from engine.programs.program import bucket
 from engine.scheduling.sharing import SHARED_CHUNK_TOKENS
@@ -13,7 +15,7 @@ PRIOR_ROW_COST = 0.1  # Of each extra row, in one-row steps. It is low, so that 
 MIN_GAIN, UNIT_GAIN = 0.1, 0.3  # How far one measurement moves a knot (at least), and the one-row time.
 FADING = 0.001  # How far a plain step moves the knots back to their priors, so that slow widths are tried again.
 MAX_STEPS_UNCHECKED, MAX_ERROR = 48, 1.25  # How often a plain step is timed, and how far off it may be.
-PASS_MARGIN = 1.3  # Another pass of the draft model must be expected to save this many times its cost.
+PASS_MARGIN = 1.2  # Allows for the chance that another pass's own token is wrong.
 
 
 class Pace:
@@ -78,13 +80,16 @@ class Pace:
                 break
         return best
 
-    def min_chance(self, streams: int) -> float:
+    def min_chance(self, streams: int, chances: Sequence[float], passes: int) -> float:
         """Return how likely a job's draft so far must be to be accepted, for drafting one more position to pay.
 
-        That is the time of a draft pass and a row for each of the `streams` jobs, over a plain step's, with a margin.
+        The draft took `passes` of the model, and `chances` has each of its tokens' chance. One more pass, and a row for
+        each of the `streams` jobs, must gain more tokens than their time is worth at the rate that the draft has now.
         """
-        row_s = (self.step_s(streams + 4) - self.step_s(streams)) / 4
-        return PASS_MARGIN * self.delay_weight * (self._pass_s + row_s * streams) / self.step_s(streams)
+        rows = streams * (1 + len(chances))
+        tokens_per_s = (1 + sum(chances)) / (self.step_s(rows) + passes * self._pass_s)
+        rows_s = (self.step_s(rows + 2 * streams) - self.step_s(rows)) / 2
+        return PASS_MARGIN * self.delay_weight * (self._pass_s + rows_s) * tokens_per_s
 
     def learn_pass(self, seconds: float) -> None:
         """Update the moving average of the time that the draft model takes to draft one position."""
@@ -140,15 +145,18 @@ class Pace:
     def _spread(self, knot: int) -> None:
         """Make the step-time curve consistent with its cost at `KNOTS[knot]` rows, which has just changed.
 
-        Row counts that were never measured go on the line from one row through that point. All are then clamped against
-        it, so that more rows never cost less in all, nor more for each row.
+        The measured knots are clamped against it, so that more rows never cost less in all, nor more for each row. Any
+        other goes on the line between its measured neighbours, or beyond the last, on the line from one row through it.
         """
         cost, rows = self._costs[knot], KNOTS[knot]
-        for other, other_rows in enumerate(KNOTS[1:], 1):
-            if not self._visits[other]:
-                self._costs[other] = 1 + (cost - 1) * (other_rows - 1) / (rows - 1)
-            least, most = sorted((cost, cost * other_rows / rows))
-            self._costs[other] = max(min(self._costs[other], most), least, 1)
+        measured = {1: 1.0}
+        for other_rows, other_cost, visits in zip(KNOTS, self._costs, self._visits, strict=True):
+            if visits:
+                least, most = sorted((cost, cost * other_rows / rows))
+                measured[other_rows] = max(min(other_cost, most), least, 1)
+        widest = max(measured)
+        measured[KNOTS[-1]] = 1 + (measured[widest] - 1) * (KNOTS[-1] - 1) / (widest - 1)
+        self._costs = np.interp(KNOTS, [*measured], [*measured.values()]).tolist()
 
 
 def _between_knots(rows: int) -> tuple[int, float]:

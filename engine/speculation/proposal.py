@@ -37,13 +37,13 @@ class Proposal:
     job: Job
     max_levels: int
     acceptance: Acceptance
-    min_chance: float = 0.0  # Below this, the best path is not worth another pass of a draft model.
+    min_chance: Callable[[Sequence[float], int], float] = lambda chances, passes: 0.0  # See `Pace.min_chance`.
     levels: list[Sequence[Candidate]] = field(default_factory=list)
     branches: bool = False
     after: Callable[[int, int], Sequence[Candidate]] | None = None
     lookup: Callable[[Path], Sequence[Candidate]] | None = None
     passes: int = 0  # Of a draft model that takes several.
-    _best_path_chance: float = 1.0
+    _path_chances: list[float] = field(default_factory=list)  # Of `best_path`, as far as each of its tokens.
 
     @property
     def best_path(self) -> list[int]:
@@ -58,7 +58,12 @@ class Proposal:
     @property
     def is_worth_extending(self) -> bool:
         """Whether there is room for another position, and `best_path` is likely enough for drafting it to pay."""
-        return len(self.levels) < self.max_levels and self._best_path_chance >= self.min_chance
+        is_likely = self._best_path_chance >= self.min_chance(self._path_chances, self.passes)
+        return is_likely and len(self.levels) < self.max_levels
+
+    @property
+    def _best_path_chance(self) -> float:
+        return self._path_chances[-1] if self._path_chances else 1.0
 
     def add_level(self, candidates: Sequence[Candidate]) -> None:
         """Append a draft model's candidates for the position after `best_path`, with the likeliest one first.
@@ -69,7 +74,7 @@ class Proposal:
         self.levels.append(candidates)
         chances = self.chances(path)
         self.levels[-1] = ranked = sorted(candidates, key=lambda each: -chances[each.token])
-        self._best_path_chance *= chances[ranked[0].token]
+        self._path_chances.append(self._best_path_chance * chances[ranked[0].token])
 
     def chances(self, path: Path) -> dict[int, float]:
         """Return each token that any proposer offers after `path`, with its chance if all of `path` is accepted."""

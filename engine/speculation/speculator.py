@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice, tee
 from typing import TypeVarTuple
 
@@ -22,7 +23,7 @@ MAX_LOSS_STEPS = 3  # The time, in plain steps, that a draft model may lately ha
 KEPT_CREDIT = 0.98
 FIRST_PAUSE_STEPS, LONGEST_PAUSE_STEPS = 16, 256
 COPYING_CHANCE = 0.5  # If even the last token of a full step is this likely, the text is taken to be a copy.
-SURE_TOKENS, SURE_CHANCE = 4, 0.7  # The draft model is skipped if this many of the lookup's tokens are this likely.
+SURE_TOKENS, SURE_CHANCE = 4, 0.8  # The draft model is skipped if this many of the lookup's tokens are this likely.
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -90,7 +91,7 @@ class Speculator:
             return {}
 
         widths = {job: min(step.width, job.draft.requested_width, job.room_tokens) for job in step.drafting}
-        min_chance = self._pace.min_chance(len(step.drafting))
+        min_chance = partial(self._pace.min_chance, len(step.drafting))
         proposals = [Proposal(job, width, self._record(job).acceptance, min_chance) for job, width in widths.items()]
         self._proposals = [each for each in proposals if each.max_levels]
         if self._lookup:
