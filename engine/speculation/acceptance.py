@@ -1,9 +1,10 @@
 """Learns how likely a draft token is to be accepted, from the scores that the proposers gave it."""
 
-from collections.abc import Iterator, Mapping
-from enum import Enum, auto
+from collections.abc import Mapping, Sequence
+from enum import IntEnum, auto
 from math import exp, log
 from operator import mul
+from typing import NamedTuple
 
 MIN_SCORE = 1e-4
 SHARED_RATE = 0.01  # The learning rate of the weights that all answers share.
@@ -15,7 +16,7 @@ KEPT_SHARE = 0.997  # Of that record, at each nearly certain token.
 Scores = Mapping[int, float]  # A proposer's own probability for each token that it offers for one position.
 
 
-class Source(Enum):
+class Source(IntEnum):
     """Whose scores a chance is estimated from."""
 
     MODEL = auto()
@@ -25,6 +26,16 @@ class Source(Enum):
 
 # A bias, and then a weight for the log-odds of each score, the lookup's first.
 FIRST_WEIGHTS = {Source.MODEL: (0.0, 1.0), Source.LOOKUP: (0.0, 1.0), Source.BOTH: (0.5, 0.1, 1.0)}
+
+
+class _Estimate(NamedTuple):
+    """One token's regression. Its chance is `regressed` times the `share` that other tokens leave to it."""
+
+    token: int
+    source: Source
+    inputs: Sequence[float]
+    regressed: float
+    share: float
 
 
 class Calibration:
@@ -50,53 +61,51 @@ class Acceptance:
     def chances(self, of_model: Scores, of_lookup: Scores) -> dict[int, float]:
         """Return, for each token that either offers, the chance that the target samples it at this position."""
         limit = 1 - self._surprises / self._certain_tokens
-        return {token: min(chance, limit) for token, chance in self._regressed(of_model, of_lookup).items()}
-
-    def _regressed(self, of_model: Scores, of_lookup: Scores) -> dict[int, float]:
-        chances = {token: self._chance(source, inputs) for token, source, inputs in _lookup_cases(of_model, of_lookup)}
-        # The model's other tokens share what the lookup's leave over, in the proportions that the model gave them.
-        left = max(1 - sum(chances.values()), MIN_SCORE)
-        left_by_model = max(1 - sum(of_model.get(token, 0.0) for token in chances), MIN_SCORE)
-        for token, score in of_model.items():
-            if token not in of_lookup:
-                chances[token] = left * self._chance(Source.MODEL, (1.0, _log_odds(score / left_by_model)))
-        return chances
+        return {each.token: min(each.regressed * each.share, limit) for each in self._estimates(of_model, of_lookup)}
 
     def learn(self, of_model: Scores, of_lookup: Scores, sampled: int) -> None:
         """Move the weights by one step of gradient descent, given the token that the target sampled."""
-        for token, chance in self._regressed(of_model, of_lookup).items():
-            if chance > NEARLY_CERTAIN:
+        estimates = self._estimates(of_model, of_lookup)
+        for token, source, inputs, regressed, share in estimates:
+            if regressed * share > NEARLY_CERTAIN:
                 self._surprises = KEPT_SHARE * self._surprises + (token != sampled)
                 self._certain_tokens = KEPT_SHARE * self._certain_tokens + 1
-        for token, source, inputs in _lookup_cases({}, of_lookup):
-            self._learn(source, inputs, token == sampled)
-        for token, source, inputs in _lookup_cases(of_model, of_lookup) if of_model else ():
-            self._learn(source, inputs, token == sampled)
-        if sampled not in of_lookup:
-            left_by_model = max(1 - sum(of_model.get(token, 0.0) for token in of_lookup), MIN_SCORE)
-            for token, score in of_model.items():
-                if token not in of_lookup:
-                    self._learn(Source.MODEL, (1.0, _log_odds(score / left_by_model)), token == sampled)
+            if source is not Source.MODEL or sampled not in of_lookup:
+                self._descend(source, inputs, (token == sampled) - regressed)
+        # The lookup's own regression goes on learning, since it decides whether the model runs.
+        for token, source, inputs, regressed, _ in self._estimates({}, of_lookup) if of_model else ():
+            self._descend(source, inputs, (token == sampled) - regressed)
 
-    def _chance(self, source: Source, inputs: tuple[float, ...]) -> float:
+    def _estimates(self, of_model: Scores, of_lookup: Scores) -> list[_Estimate]:
+        """Run a regression for each token that either offers.
+
+        The model's other tokens share the chance that the lookup's leave over, in the proportions that it gave them.
+        """
+        estimates, left, left_by_model = [], 1.0, 1.0
+        unlisted = min(of_model.values()) / 2 if of_model else 0.0  # The model lists only its likeliest tokens.
+        for token, score in of_lookup.items():
+            source, inputs = Source.LOOKUP, [1.0, _log_odds(score)]
+            if of_model:
+                source, inputs = Source.BOTH, [*inputs, _log_odds(of_model.get(token, unlisted))]
+                left_by_model -= of_model.get(token, 0.0)
+            estimates.append(_Estimate(token, source, inputs, regressed := self._regress(source, inputs), 1.0))
+            left -= regressed
+        left, left_by_model = max(left, MIN_SCORE), max(left_by_model, MIN_SCORE)
+        for token, score in of_model.items():
+            if token not in of_lookup:
+                inputs = [1.0, _log_odds(score / left_by_model)]
+                estimates.append(_Estimate(token, Source.MODEL, inputs, self._regress(Source.MODEL, inputs), left))
+        return estimates
+
+    def _regress(self, source: Source, inputs: Sequence[float]) -> float:
         log_odds = self._biases[source] + sum(map(mul, self._weights[source], inputs))
         return 1 / (1 + exp(min(-log_odds, 50)))
 
-    def _learn(self, source: Source, inputs: tuple[float, ...], is_hit: bool) -> None:
-        error, weights = is_hit - self._chance(source, inputs), self._weights[source]
+    def _descend(self, source: Source, inputs: Sequence[float], error: float) -> None:
         self._biases[source] += ANSWER_RATE * error
+        weights = self._weights[source]
         for index, value in enumerate(inputs):
             weights[index] += SHARED_RATE * error * value
-
-
-def _lookup_cases(of_model: Scores, of_lookup: Scores) -> Iterator[tuple[int, Source, tuple[float, ...]]]:
-    """Yield each of the lookup's tokens, with the regression that estimates its chance, and that one's inputs."""
-    unlisted = min(of_model.values(), default=0.0) / 2  # The model lists only its likeliest tokens.
-    for token, score in of_lookup.items():
-        if of_model:
-            yield token, Source.BOTH, (1.0, _log_odds(score), _log_odds(of_model.get(token, unlisted)))
-        else:
-            yield token, Source.LOOKUP, (1.0, _log_odds(score))
 
 
 def _log_odds(score: float) -> float:

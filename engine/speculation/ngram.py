@@ -17,8 +17,9 @@ MIN_COPY_TOKENS = 6  # A match this long means that the text is being copied.
 MAX_EDIT_TOKENS = 16  # The most that an edit is expected to remove from a copy, or to add to it.
 MAX_CANDIDATES = 3
 
-# The log-odds of a candidate, as weights for what `_evidence` returns. They were fitted to answers of SmolLM2-1.7B.
-WEIGHTS = (-2.8, 2.3, 1.1, -1.0, -0.5, 0.5, -0.3)
+# A candidate's log-odds are a weighted sum of what `_evidence` returns. The weights are a logistic regression on 32
+# answers of SmolLM2-1.7B to model-written prompts. `Acceptance` corrects them for the model that is served.
+WEIGHTS = (-2.8, 2.3, 1.1, -1.0, -0.5, 0.45)
 
 
 class NgramProposer(Proposer):
@@ -71,25 +72,19 @@ class Lookup:
     def __init__(self, capacity: int) -> None:
         self.index = NgramIndex(capacity)
         self._matches: dict[Path, _Matches] = {}
-        self._candidates: dict[Path, list[Candidate]] = {}
 
     def add(self, tokens: Sequence[int]) -> None:
         is_followed = self._matches and len(tokens) <= MAX_FOLLOWED_TOKENS
         matches = self._matches_after(tuple(tokens)) if is_followed else None
         self.index.add(tokens)
-        self._matches, self._candidates = {(): matches or self._searched((), _Matches({}))}, {}
+        self._matches = {(): matches or self._searched((), _Matches({}))}
 
     def candidates(self, path: Path) -> list[Candidate]:
         """Return the tokens that followed the matches of the text's ending after `path`, the likeliest first."""
-        if path not in self._candidates:
-            scored = [
-                Candidate(token, 1 / (1 + exp(-sum(map(mul, WEIGHTS, evidence)))))
-                for token, evidence in self._evidence(path).items()
-            ]
-            scored = sorted(scored, key=lambda each: -each.score)[:MAX_CANDIDATES]
-            total = max(sum(each.score for each in scored), 1.0)
-            self._candidates[path] = [Candidate(token, score / total) for token, score in scored]
-        return self._candidates[path]
+        scores = {token: 1 / (1 + exp(-sum(map(mul, WEIGHTS, each)))) for token, each in self._evidence(path).items()}
+        best = sorted(scores, key=scores.__getitem__, reverse=True)[:MAX_CANDIDATES]
+        total = max(sum(map(scores.__getitem__, best)), 1.0)
+        return [Candidate(token, scores[token] / total) for token in best]
 
     def _evidence(self, path: Path) -> dict[int, tuple[float, ...]]:
         """Return, for each token that follows a match, what speaks for it and against it. The latest comes first."""
@@ -105,11 +100,10 @@ class Lookup:
             evidence[token] = (
                 1.0,
                 log1p(longest[token]),
-                log(len(ends)),
+                log(len(ends)),  # The matches that agree.
                 log1p(rival_length),
-                log1p(len(lengths) - len(ends)),
+                log1p(len(lengths) - len(ends)),  # Those that disagree.
                 log1p(resumed_length),
-                float(not longest[token]),
             )
         return evidence
 

@@ -43,6 +43,7 @@ class Proposal:
     after: Callable[[int, int], Sequence[Candidate]] | None = None
     lookup: Callable[[Path], Sequence[Candidate]] | None = None
     passes: int = 0  # Of a draft model that takes several.
+    _lookup_scores: dict[Path, Scores] = field(default_factory=dict)
     _path_chances: list[float] = field(default_factory=list)  # Of `best_path`, as far as each of its tokens.
 
     @property
@@ -97,8 +98,9 @@ class Proposal:
 
     def _scores(self, path: Path) -> tuple[Scores, Scores]:
         """Return the draft model's scores after `path`, and the lookup's."""
-        of_lookup = self.lookup(path) if self.lookup else ()
-        return as_sampled(self.job, path, dict(self._of_model(path))), as_sampled(self.job, path, dict(of_lookup))
+        if self.lookup and path not in self._lookup_scores:
+            self._lookup_scores[path] = as_sampled(self.job, path, dict(self.lookup(path)))
+        return as_sampled(self.job, path, dict(self._of_model(path))), self._lookup_scores.get(path, {})
 
     def _of_model(self, path: Path) -> Sequence[Candidate]:
         if (depth := len(path)) >= len(self.levels):
