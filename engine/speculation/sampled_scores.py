@@ -13,6 +13,7 @@ from engine.scheduling.job import Job
 from engine.speculation.acceptance import MIN_SCORE, Scores
 
 UNLISTED_NOISE = 1.0  # What the tokens that a proposer does not list are taken to draw, all together.
+SURE_SCORE = 0.99  # A lone token this likely, as deep in a copy, is not worth the time that its noise takes.
 
 
 def as_sampled(job: Job, path: Sequence[int], scores: Scores) -> Scores:
@@ -22,14 +23,15 @@ def as_sampled(job: Job, path: Sequence[int], scores: Scores) -> Scores:
     """
     how = job.sampling
     is_penalised = how.presence_penalty or how.frequency_penalty
-    if not scores or not (how.temperature or is_penalised or how.logit_bias):
+    is_noisy = how.temperature and min(scores.values(), default=1) < SURE_SCORE
+    if not scores or not (is_noisy or is_penalised or how.logit_bias):
         return scores
     logits = {token: log(score) + how.logit_bias.get(token, 0.0) for token, score in scores.items()}
     for token in logits if is_penalised else ():
         if count := job.output_counts[token] + path.count(token):
             logits[token] -= how.presence_penalty + how.frequency_penalty * count
     unlisted = log(max(1 - sum(scores.values()), MIN_SCORE))
-    if how.temperature:
+    if is_noisy:
         noise = dict(zip(logits, gumbel_noise(job.seed, job.length - 1 + len(path), [*logits]).tolist(), strict=True))
         for token in _kept_by_filters(job, logits, unlisted):
             logits[token] += how.temperature * noise[token]
