@@ -7,7 +7,7 @@ import os
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -98,19 +98,28 @@ def idle_card() -> Iterator[Callable[[Load], list[float]]]:
 
     The function runs a load, and returns the seconds from the end of each step's graph to the launch of the next.
     """
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, idle_server(Path(folder), {}) as client:
         gaps = Path(folder, "gaps")
-        gaps.touch()
-        paths = filter(None, (str(Path(__file__).with_name("idle_card")), os.environ.get("PYTHONPATH")))
-        variables = {"PYTHONPATH": os.pathsep.join(paths), "IDLE_CARD_GAPS": str(gaps), "XDG_CACHE_HOME": folder}
-        arguments = [str(NARROW_27B.write(Path(folder), header_only=True)), "--device=cuda"]
-        with local_server(arguments, os.environ | variables) as server, Client(server.url) as client:
 
-            def gaps_s(load: Load) -> list[float]:
-                first, *_, last = _while_all_decode(client, load, lambda status: gaps.stat().st_size)
-                return [float(line) for line in gaps.read_bytes()[first:last].split()]
+        def gaps_s(load: Load) -> list[float]:
+            first, *_, last = _while_all_decode(client, load, lambda status: gaps.stat().st_size)
+            return [float(line) for line in gaps.read_bytes()[first:last].split()]
 
-            yield gaps_s
+        yield gaps_s
+
+
+@contextmanager
+def idle_server(folder: Path, variables: Mapping[str, str], imports: Sequence[Path] = ()) -> Iterator[Client]:
+    """Serve the 27B's layers on a card that computes nothing, with more variables and more folders to import from.
+
+    The card's times go to the file `gaps` in `folder`.
+    """
+    (gaps := folder / "gaps").touch()
+    paths = filter(None, (Path(__file__).with_name("idle_card"), *imports, os.environ.get("PYTHONPATH")))
+    own = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "IDLE_CARD_GAPS": str(gaps), "XDG_CACHE_HOME": str(folder)}
+    arguments = [str(NARROW_27B.write(folder, header_only=True)), "--device=cuda"]
+    with local_server(arguments, {**os.environ, **own, **variables}) as server, Client(server.url) as client:
+        yield client
 
 
 def start_times_s(model: Path, rounds: int, arguments: Sequence[str] = ("--device=cpu",)) -> list[float]:
