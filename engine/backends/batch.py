@@ -116,6 +116,9 @@ class Batch:
     biases: Biases = field(default_factory=list)
     masks: Sequence[Mask] = ()
     penalties: Sequence[Penalties] = ()
+    # No page moves during a step, so its second program takes the page tables as they were packed for the first.
+    packed_pages: bytes = b""
+    _last_packed_pages: bytes = b""
 
     @property
     def table_pages(self) -> int:
@@ -201,15 +204,15 @@ class Batch:
         the only rows that advance recurrent state. The other rows stay in the batch, in the slots after those. `tokens`
         has a token for each row of the whole batch, to replace its own. No row is sampled.
         """
-        accepted = Batch(pages=self.pages, window_pages=self.window_pages)
+        accepted = Batch(pages=self.pages, window_pages=self.window_pages, packed_pages=self._last_packed_pages)
         for run, path in zip(self.runs, paths, strict=True):
-            indices = range(run.rows)
-            slots = dict(zip(dict.fromkeys([*path, *indices]), count(run.computed_tokens)))
-            for index in indices:
-                row = run.first_row + index
-                accepted.rows.append(self.rows[row]._replace(token=tokens[row], slot=slots[index]))
-            accepted.runs.append(run._replace(first_visit=len(accepted.visits), visits=len(path), advances=True))
-            accepted.visits += (run.first_row + index for index in path)
+            slots = dict(zip(dict.fromkeys([*path, *range(run.rows)]), count(run.computed_tokens)))
+            accepted.rows += [
+                Row._make((tokens[run.first_row + index], row.position, slots[index], *row[3:]))
+                for index, row in enumerate(self.rows[run.first_row : run.first_row + run.rows])
+            ]
+            accepted.runs.append(Run(*run[:5], len(accepted.visits), len(path), True, run.recurrent))
+            accepted.visits += [run.first_row + index for index in path]
         return accepted
 
     def visited(self, run: Run) -> Sequence[int]:
@@ -227,12 +230,13 @@ class Batch:
         They are the rows, runs, visits, sampling rows, page addresses, biases, masks, penalties and recent tokens.
         """
         runs = [RUN.pack(*run[:-1], run.recurrent.buffer.address if run.recurrent else 0) for run in self.runs]
+        self._last_packed_pages = self.packed_pages or self._page_tables()
         return (
             b"".join(starmap(ROW.pack, self.rows)),
             b"".join(runs),
             array("i", self.visits).tobytes() if self.visits else b"",
             b"".join(starmap(SAMPLING_ROW.pack, self.sampling_rows)),
-            self._page_tables(),
+            self._last_packed_pages,
             np.asarray(self.biases, BIAS).tobytes() if len(self.biases) else b"",
             np.array(self.masks, np.uint32).tobytes() if self.masks else b"",
             *(self._packed_penalties() if self.penalties else (b"", b"")),

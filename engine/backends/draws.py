@@ -8,26 +8,34 @@ The kernels compute the equivalent "exponential race": a token finishes at `exp(
 to finish wins. cpu/native/sample.h and cuda/kernels/sample.cu have the same hash as this file.
 """
 
+from collections.abc import Sequence
+from math import log, log1p
+from typing import Any
+
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+
+MIN_VECTORISED_TOKENS = 16  # For fewer, NumPy's calls cost more than they save.
 
 
-def gumbel_noise(seed: int, position: int, tokens: ArrayLike) -> NDArray[np.float64]:
-    """Return standard Gumbel noise for each of `tokens`, in the same shape.
+def gumbel_noise(seed: int, position: int, tokens: Sequence[int] | NDArray[Any]) -> NDArray[np.float64]:
+    """Return standard Gumbel noise for each of `tokens`.
 
     `position` is that of the row that samples, which is one less than the position that the sampled token gets.
     """
     key = _splitmix64(seed, position)
-    bits = np.array(tokens, np.uint32, ndmin=1)
-    bits += key % 2**32
-    bits *= 0x9E3779B1
-    bits ^= bits >> 16
-    bits += key >> 32
-    bits *= 0x21F0AAAD
-    bits ^= bits >> 15
-    bits *= 0x735A2D97
-    bits ^= bits >> 15
-    return -np.log(-np.log1p((bits + 0.5) * -(2.0**-32)))
+    if len(tokens) < MIN_VECTORISED_TOKENS:
+        return np.array([-log(-log1p(-_uniform(key, int(token)))) for token in tokens])
+    noise: NDArray[np.float64] = -np.log(-np.log1p(-_uniform(key, np.asarray(tokens, np.uint64))))
+    return noise
+
+
+def _uniform(key: int, token: Any) -> Any:
+    """Return a random number strictly between 0 and 1 for a token, or for each of an array of them."""
+    bits = (token + (key & 0xFFFFFFFF)) * 0x9E3779B1 & 0xFFFFFFFF
+    bits = ((bits ^ bits >> 16) + (key >> 32)) * 0x21F0AAAD & 0xFFFFFFFF
+    bits = (bits ^ bits >> 15) * 0x735A2D97 & 0xFFFFFFFF
+    return ((bits ^ bits >> 15) + 0.5) * 2.0**-32
 
 
 def _splitmix64(seed: int, index: int) -> int:

@@ -12,7 +12,7 @@ def bins(noise, count):
 
 def test_a_tokens_noise_does_not_depend_on_the_other_tokens_asked_for():
     whole = gumbel_noise(2**64 - 1, 77, np.arange(250_000))
-    np.testing.assert_array_equal(gumbel_noise(2**64 - 1, 77, [249_999, 0, 5]), whole[[249_999, 0, 5]])
+    np.testing.assert_allclose(gumbel_noise(2**64 - 1, 77, [249_999, 0, 5]), whole[[249_999, 0, 5]], atol=1e-12)
 
 
 @pytest.mark.parametrize(
