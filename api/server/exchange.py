@@ -22,6 +22,8 @@ from engine.memory.requests import Charge
 
 log = structlog.get_logger()
 
+MAX_EVENTS_PER_WRITE = 16  # A write costs more than making an event, so a step's accepted tokens share one.
+
 
 @dataclass(frozen=True)
 class Exchange:
@@ -91,23 +93,27 @@ class Exchange:
 
         The SDKs take a stream that simply ends for a success, so an error is yielded as a last event, and not raised.
         """
+        frame = b""  # What is yet to be sent.
         try:
             frame = writer.opening(reply.report())
             while True:
                 if frame:
                     yield frame
+                    frame = b""
                 with anyio.move_on_after(self.served.settings.heartbeat_interval) as silence:
                     while not (frame := writer.event(await reply.receive())):
                         pass  # A writer may hold events back, and the client hears nothing meanwhile.
                 if silence.cancelled_caught:
                     frame = writer.heartbeat()
+                for event in reply.receive_ready(MAX_EVENTS_PER_WRITE - 1):
+                    frame += writer.event(event)
         except anyio.EndOfStream:
             yield writer.closing(reply.report())
         except Unserved as error:
-            yield writer.failure(failures.unserved(error, self.dialect.prompt_field))
+            yield frame + writer.failure(failures.unserved(error, self.dialect.prompt_field))
         except Exception:
             log.exception("stream_failed")
-            yield writer.failure(replace(failures.INTERNAL_ERROR, report=reply.report()))
+            yield frame + writer.failure(replace(failures.INTERNAL_ERROR, report=reply.report()))
 
     def _failure(self, failure: Failure) -> Response:
         return failure_response(failure, self.dialect.error_body)

@@ -108,6 +108,14 @@ class Reply:
                 self._events.popleft()
                 return event
 
+    def receive_ready(self, max_events: int) -> list[Event]:
+        """Return the next events, if any, as far as `receive` would give them with no wait and no check."""
+        events: list[Event] = []
+        while self._events and len(events) < max_events and not isinstance(event := self._events[0], Check):
+            events.append(event)
+            self._events.popleft()
+        return events
+
     async def _run_check(self, check: Check) -> None:
         """Validate finished output against its JSON schema, off the event loop, and take `check` off the event queue.
 
