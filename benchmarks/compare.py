@@ -14,7 +14,7 @@ from pathlib import Path
 
 from api.client.llama_bench import LlamaBench
 from api.errors import CommandError
-from benchmarks import checkouts, machine, overhead, tables
+from benchmarks import checkouts, machine, overhead, tables, tree_overhead
 from benchmarks.cases import CASES, GROUPS, USUAL, USUAL_ON_CARD, Case, case_for
 from benchmarks.measures import DEPTH_TOKENS, LLAMA_CPP, PARKADE, Measure, all_measures, step_measures
 from benchmarks.results import Overhead, Result, Results, load, save
@@ -220,7 +220,7 @@ def _run(case: Case, setup: Setup, options: argparse.Namespace) -> Result:
         return Overhead(case.title, list(added))
     if case.find_to_start:
         figures = overhead.figures(case.find(), case.find_to_start(), setup.threads, setup.rounds)
-        return Overhead(case.title, list(figures))
+        return Overhead(case.title, [*figures, *tree_overhead.figures()])
     if setup.on_card:
         return on_card(case.title, case.find(), setup)
     if case.budget_bytes is None:

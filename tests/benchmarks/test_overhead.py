@@ -10,6 +10,7 @@ from api.client.connection import Client
 from api.client.launch import local_server
 from benchmarks import overhead
 from benchmarks.overhead import Load
+from benchmarks.tree_overhead import Reading, wide_steps
 from testkit.models.llama import write_llama
 
 IDLE_CARD_STEP_S = 0.01  # Importing benchmarks/idle_card/cupy.py for this would disable the kernel check here.
@@ -35,6 +36,11 @@ def test_step_times_are_the_means_between_readings_taken_while_every_stream_deco
     times = overhead.step_times(client, Load())
     assert times == [pytest.approx((0.025, 0.1)), pytest.approx((0.04, 0.4))]
     assert [each.share for each in times] == pytest.approx([0.25, 0.1])
+
+
+def test_a_wide_step_is_all_the_cpu_time_between_two_results_of_16_rows_in_the_timed_range():
+    readings = [(90, 16, 0, 0), (100, 16, 1, 2), (110, 16, 4, 7), (120, 1, 5, 9), (121, 16, 6, 11), (130, 16, 8, 15)]
+    assert list(wide_steps([Reading(*each) for each in readings], range(100, 200))) == [(3, 5), (2, 4)]
 
 
 @pytest.mark.slow

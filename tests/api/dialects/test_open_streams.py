@@ -75,7 +75,8 @@ def test_heartbeats_go_on_while_a_custom_call_is_held_back(served):
         return CallArguments(0, "x")
 
     async def second_frame():
-        async with aclosing(exchange._frames(writer, Mock(receive=more_arguments))) as frames:
+        reply = Mock(receive=more_arguments, receive_ready=lambda max_events: [])
+        async with aclosing(exchange._frames(writer, reply)) as frames:
             await anext(frames)
             with anyio.fail_after(10):
                 return await anext(frames)
