@@ -8,6 +8,8 @@ import pytest
 from engine.programs.program import Purpose, Shape
 from engine.speculation.pace import Pace
 from testkit.drafting import GREEDY, Coach, Rig
+from testkit.models.deepseek import write_deepseek
+from testkit.models.families import write_family
 from testkit.models.llama import VOCAB_SIZE
 from tests.engine.speculation.test_equality import SEEDED
 
@@ -57,6 +59,15 @@ def check_equal_to_plain_decoding(files, device, target, draft, long_tokens, str
 )
 def test_tokens_and_log_probabilities_equal_plain_decoding(files, cpu, target, draft, options):
     check_equal_to_plain_decoding(files, cpu, target, draft, 300, 60, **options)
+
+
+def test_so_do_those_of_models_with_windows_and_compressed_attention(files, cpu, tmp_path):
+    more = {
+        "gpt-oss": write_family(tmp_path / "gpt-oss.gguf", "gpt-oss", weight_type="Q8_0"),
+        "deepseek": write_deepseek(tmp_path / "deepseek.gguf", weight_type="Q8_0", mtp=True),
+    }
+    for target, draft in (("gpt-oss", "ngram"), ("deepseek", "mtp")):
+        check_equal_to_plain_decoding(files | more, cpu, target, draft, 200, 30)
 
 
 @pytest.mark.slow
