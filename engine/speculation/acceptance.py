@@ -61,34 +61,40 @@ class Acceptance:
     def chances(self, of_model: Scores, of_lookup: Scores) -> dict[int, float]:
         """Return, for each token that either offers, the chance that the target samples it at this position."""
         limit = 1 - self._surprises / self._certain_tokens
+        if not of_model:  # A fast path, for the lookup alone.
+            return {token: min(self._regress_lookup(_log_odds(score)), limit) for token, score in of_lookup.items()}
         return {each.token: min(each.regressed * each.share, limit) for each in self._estimates(of_model, of_lookup)}
 
     def learn(self, of_model: Scores, of_lookup: Scores, sampled: int) -> None:
         """Move the weights by one step of gradient descent, given the token that the target sampled."""
-        estimates = self._estimates(of_model, of_lookup)
-        for token, source, inputs, regressed, share in estimates:
-            if regressed * share > NEARLY_CERTAIN:
-                self._surprises = KEPT_SHARE * self._surprises + (token != sampled)
-                self._certain_tokens = KEPT_SHARE * self._certain_tokens + 1
-            if source is not Source.MODEL or sampled not in of_lookup:
-                self._descend(source, inputs, (token == sampled) - regressed)
-        # The lookup's own regression goes on learning, since it decides whether the model runs.
-        for token, source, inputs, regressed, _ in self._estimates({}, of_lookup) if of_model else ():
-            self._descend(source, inputs, (token == sampled) - regressed)
+        if of_model:
+            for token, source, inputs, regressed, share in self._estimates(of_model, of_lookup):
+                self._count_if_certain(regressed * share, token == sampled)
+                if source is not Source.MODEL or sampled not in of_lookup:
+                    self._descend(source, inputs, (token == sampled) - regressed)
+        # The lookup's own regression learns beside a model too, since it decides whether the model runs.
+        for token, score in of_lookup.items():
+            regressed = self._regress_lookup(log_odds := _log_odds(score))
+            if not of_model:
+                self._count_if_certain(regressed, token == sampled)
+            self._descend(Source.LOOKUP, (1.0, log_odds), (token == sampled) - regressed)
+
+    def _count_if_certain(self, chance: float, is_hit: bool) -> None:
+        if chance > NEARLY_CERTAIN:
+            self._surprises = KEPT_SHARE * self._surprises + (not is_hit)
+            self._certain_tokens = KEPT_SHARE * self._certain_tokens + 1
 
     def _estimates(self, of_model: Scores, of_lookup: Scores) -> list[_Estimate]:
-        """Run a regression for each token that either offers.
+        """Run a regression for each token that either offers, where the model offers some.
 
         The model's other tokens share the chance that the lookup's leave over, in the proportions that it gave them.
         """
         estimates, left, left_by_model = [], 1.0, 1.0
-        unlisted = min(of_model.values()) / 2 if of_model else 0.0  # The model lists only its likeliest tokens.
+        unlisted = min(of_model.values()) / 2  # The model lists only its likeliest tokens.
         for token, score in of_lookup.items():
-            source, inputs = Source.LOOKUP, [1.0, _log_odds(score)]
-            if of_model:
-                source, inputs = Source.BOTH, [*inputs, _log_odds(of_model.get(token, unlisted))]
-                left_by_model -= of_model.get(token, 0.0)
-            estimates.append(_Estimate(token, source, inputs, regressed := self._regress(source, inputs), 1.0))
+            inputs = [1.0, _log_odds(score), _log_odds(of_model.get(token, unlisted))]
+            left_by_model -= of_model.get(token, 0.0)
+            estimates.append(_Estimate(token, Source.BOTH, inputs, regressed := self._regress(Source.BOTH, inputs), 1))
             left -= regressed
         left, left_by_model = max(left, MIN_SCORE), max(left_by_model, MIN_SCORE)
         for token, score in of_model.items():
@@ -101,6 +107,11 @@ class Acceptance:
         log_odds = self._biases[source] + sum(map(mul, self._weights[source], inputs))
         return 1 / (1 + exp(min(-log_odds, 50)))
 
+    def _regress_lookup(self, score_log_odds: float) -> float:
+        bias, weight = self._weights[Source.LOOKUP]
+        log_odds = self._biases[Source.LOOKUP] + bias + weight * score_log_odds
+        return 1 / (1 + exp(-log_odds if log_odds > -50 else 50))
+
     def _descend(self, source: Source, inputs: Sequence[float], error: float) -> None:
         self._biases[source] += ANSWER_RATE * error
         weights = self._weights[source]
@@ -109,5 +120,5 @@ class Acceptance:
 
 
 def _log_odds(score: float) -> float:
-    score = min(max(score, MIN_SCORE), 1 - MIN_SCORE)
+    score = MIN_SCORE if score < MIN_SCORE else 1 - MIN_SCORE if score > 1 - MIN_SCORE else score
     return log(score / (1 - score))

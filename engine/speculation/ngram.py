@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from math import exp, log, log1p
-from operator import mul
 from typing import NamedTuple
 
 from engine.scheduling.job import Job, Step
@@ -17,7 +16,7 @@ MIN_COPY_TOKENS = 6  # A match this long means that the text is being copied.
 MAX_EDIT_TOKENS = 16  # The most that an edit is expected to remove from a copy, or to add to it.
 MAX_CANDIDATES = 3
 
-# A candidate's log-odds are a weighted sum of what `_evidence` returns. The weights are a logistic regression on 32
+# A candidate's log-odds are a weighted sum of what `_score` is given. The weights are a logistic regression on 32
 # answers of SmolLM2-1.7B to model-written prompts. `Acceptance` corrects them for the model that is served.
 WEIGHTS = (-2.8, 2.3, 1.1, -1.0, -0.5, 0.45)
 
@@ -81,31 +80,28 @@ class Lookup:
 
     def candidates(self, path: Path) -> list[Candidate]:
         """Return the tokens that followed the matches of the text's ending after `path`, the likeliest first."""
-        scores = {token: 1 / (1 + exp(-sum(map(mul, WEIGHTS, each)))) for token, each in self._evidence(path).items()}
+        lengths, copy = self._matches_after(path)
+        if len(lengths) == 1:  # A fast path, since nearly every row of a copy takes it.
+            [(end, length)] = lengths.items()
+            resumed_length = copy.length if copy and self._resumes(copy, end, path) else 0
+            return [Candidate(self._token_at(end, path), _score(length, 1, 0, 0, resumed_length))]
+        scores = self._scores(path, lengths, copy)
         best = sorted(scores, key=scores.__getitem__, reverse=True)[:MAX_CANDIDATES]
         total = max(sum(map(scores.__getitem__, best)), 1.0)
         return [Candidate(token, scores[token] / total) for token in best]
 
-    def _evidence(self, path: Path) -> dict[int, tuple[float, ...]]:
-        """Return, for each token that follows a match, what speaks for it and against it. The latest comes first."""
-        lengths, copy = self._matches_after(path)
+    def _scores(self, path: Path, lengths: dict[int, int], copy: _Copy | None) -> dict[int, float]:
+        """Return the score of each token that follows one of these matches. The latest comes first."""
         ends_by_token = defaultdict(list)
         for end in sorted(lengths, reverse=True):
             ends_by_token[self._token_at(end, path)].append(end)
         longest = {token: max(map(lengths.__getitem__, ends)) for token, ends in ends_by_token.items()}
-        evidence = dict[int, tuple[float, ...]]()
+        scores = {}
         for token, ends in ends_by_token.items():
             rival_length = max((length for other, length in longest.items() if other != token), default=0)
             resumed_length = copy.length if copy and any(self._resumes(copy, end, path) for end in ends) else 0
-            evidence[token] = (
-                1.0,
-                log1p(longest[token]),
-                log(len(ends)),  # The matches that agree.
-                log1p(rival_length),
-                log1p(len(lengths) - len(ends)),  # Those that disagree.
-                log1p(resumed_length),
-            )
-        return evidence
+            scores[token] = _score(longest[token], len(ends), rival_length, len(lengths) - len(ends), resumed_length)
+        return scores
 
     def _resumes(self, copy: _Copy, end: int, path: Path) -> bool:
         """Whether a match that ends at `end` would take up a copy that has just broken off."""
@@ -113,13 +109,20 @@ class Lookup:
         return 0 < added_tokens <= MAX_EDIT_TOKENS and 0 <= end - copy.source <= MAX_EDIT_TOKENS
 
     def _matches_after(self, path: Path) -> _Matches:
-        if path not in self._matches:
-            lengths, copy = self._matches_after(path[:-1])
-            kept = {end + 1: length + 1 for end, length in lengths.items() if self._token_at(end, path) == path[-1]}
-            is_long = max(kept.values(), default=0) > NGRAM_TOKENS[-1]  # If so, a search could find none better.
-            matches = _Matches(kept, copy)
-            self._matches[path] = self._noting_copy(path, matches) if is_long else self._searched(path, matches)
-        return self._matches[path]
+        if not (matches := self._matches.get(path)):
+            lengths, copy = self._matches.get(path[:-1]) or self._matches_after(path[:-1])
+            kept, longest, source = {}, 0, 0
+            for end, length in lengths.items():
+                if self._token_at(end, path) == path[-1]:
+                    kept[end + 1] = length + 1
+                    if (length + 1, end + 1) > (longest, source):
+                        longest, source = length + 1, end + 1
+            if longest > NGRAM_TOKENS[-1]:  # A search could find none better.
+                matches = _Matches(kept, _Copy(source, self.index.length + len(path), longest))
+            else:
+                matches = self._searched(path, _Matches(kept, copy))
+            self._matches[path] = matches
+        return matches
 
     def _searched(self, path: Path, known: _Matches) -> _Matches:
         """Return the matches that the index has for the ending after `path`, and those where a copy may resume."""
@@ -127,21 +130,34 @@ class Lookup:
         ending, length = index.ending(path), index.length + len(path)
         lengths = index.longest_matches(ending, length)
         longest = max(lengths.values(), default=0)
-        lengths |= {end: matched for end, matched in known.lengths.items() if matched >= longest}
+        for end, matched in known.lengths.items():
+            if matched >= longest:
+                lengths[end] = matched
         if copy and length - copy.end <= MAX_EDIT_TOKENS:
-            for end in range(copy.source, min(copy.source + MAX_EDIT_TOKENS + 1, index.length)):
-                if index.tokens[end - 1] == ending[-1]:
-                    lengths.setdefault(end, index.match_length(ending, end))
-                elif end <= copy.source + 1 and length == copy.end + 1:
+            before = index.tokens[copy.source - 1 : min(copy.source + MAX_EDIT_TOKENS, index.length - 1)].tolist()
+            last = ending[-1]
+            for end, token in enumerate(before, copy.source):
+                if token == last:
+                    if end not in lengths:
+                        lengths[end] = index.match_length(ending, end)
+                elif length == copy.end + 1 and end <= copy.source + 1:
                     lengths.setdefault(end, 0)  # Nothing matches yet if a token was inserted or replaced.
-        return self._noting_copy(path, _Matches(lengths, copy))
-
-    def _noting_copy(self, path: Path, matches: _Matches) -> _Matches:
-        length, source = max(((length, end) for end, length in matches.lengths.items()), default=(0, 0))
-        if length < MIN_COPY_TOKENS:
-            return matches
-        return _Matches(matches.lengths, _Copy(source, self.index.length + len(path), length))
+        longest, source = max(zip(lengths.values(), lengths, strict=True), default=(0, 0))
+        return _Matches(lengths, _Copy(source, length, longest) if longest >= MIN_COPY_TOKENS else copy)
 
     def _token_at(self, position: int, path: Path) -> int:
         """Return a token of the text or, if the text is looping and a match has run past its end, of `path`."""
         return self.index.tokens[position] if position < self.index.length else path[position - self.index.length]
+
+
+def _score(longest: int, agreeing: int, rival_length: int, disagreeing: int, resumed_length: int) -> float:
+    """Return a token's probability, from what speaks for it and against it.
+
+    That is the longest of the matches that it follows and their number, the same for the other matches, and the length
+    of any copy that it would take up again.
+    """
+    bias, for_longest, for_agreeing, for_rival, for_disagreeing, for_resumed = WEIGHTS
+    log_odds = bias + for_longest * log1p(longest) + for_agreeing * log(agreeing) + for_resumed * log1p(resumed_length)
+    if disagreeing:
+        log_odds += for_rival * log1p(rival_length) + for_disagreeing * log1p(disagreeing)
+    return 1 / (1 + exp(-log_odds))

@@ -1,6 +1,8 @@
 """An index of a text's n-grams, which finds where the text's ending occurred before, in constant time."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
 
@@ -9,7 +11,10 @@ MAX_OCCURRENCES, MAX_PROBES = 8, 32  # Of one length, in one search.
 MAX_MATCH_TOKENS = 64  # A match is measured back only this far.
 BYTES_PER_TOKEN = 4 + len(NGRAM_TOKENS) * (4 + 2)  # The token, and for each length a link and half a table entry.
 _MIN_VECTORISED_TOKENS = 64
-_MULTIPLIER, _HASH_MASK = 0x9E3779B97F4A7C15, 2**64 - 1
+# An n-gram's hash is the sum of its tokens, from the last back, times these odd numbers of 36 bits. So one running sum
+# gives the hashes of all lengths.
+_FACTORS = [pow(0x9E3779B97F4A7C15, power + 1, 2**64) >> 28 | 1 for power in range(NGRAM_TOKENS[-1])]
+_DROPPED_BITS = 12
 
 
 class NgramIndex:
@@ -34,27 +39,31 @@ class NgramIndex:
         if len(tokens) >= _MIN_VECTORISED_TOKENS:
             self._link_many(start)
             return
-        for end in range(start + 1, self.length + 1):
-            buckets = self._buckets_of(self.tokens[max(end - NGRAM_TOKENS[-1], 0) : end])
-            for bucket, (latest, previous) in zip(buckets, self._chains, strict=False):
+        ending = self.tokens[max(start - NGRAM_TOKENS[-1], 0) : start].tolist()
+        for end, token in enumerate(tokens, start + 1):
+            ending.append(token)
+            for bucket, (latest, previous) in zip(self._buckets_of(ending), self._chains, strict=False):
                 previous[end], latest[bucket] = latest[bucket], end
 
     def ending(self, further: Sequence[int]) -> list[int]:
         """Return the last `MAX_MATCH_TOKENS` of the text, as it would be with `further` tokens."""
-        return [*self.tokens[max(self.length - MAX_MATCH_TOKENS, 0) : self.length], *further][-MAX_MATCH_TOKENS:]
+        known = self.tokens[max(self.length - MAX_MATCH_TOKENS, 0) : self.length].tolist()
+        return [*known, *further][-MAX_MATCH_TOKENS:]
 
     def longest_matches(self, ending: Sequence[int], stop: int) -> dict[int, int]:
         """Return the latest occurrences before `stop` of the longest indexed n-gram that `ending` ends with.
 
         The result maps the end of each to its `match_length`.
         """
+        matches: dict[int, int] = {}
         for tier, bucket in reversed([*enumerate(self._buckets_of(ending))]):
-            (latest, previous), matches = self._chains[tier], dict[int, int]()
+            latest, previous = self._chains[tier]
             end = latest[bucket]
             for _ in range(MAX_PROBES):
                 if not end or len(matches) == MAX_OCCURRENCES:
                     break
-                if end < stop and (length := self.match_length(ending, end)) >= NGRAM_TOKENS[tier]:
+                may_match = end < stop and self.tokens[end - 1] == ending[-1]  # Most others only share the hash.
+                if may_match and (length := self.match_length(ending, end)) >= NGRAM_TOKENS[tier]:
                     matches[end] = length
                 end = previous[end]
             if matches:
@@ -70,12 +79,9 @@ class NgramIndex:
 
     def _buckets_of(self, ending: Sequence[int]) -> list[int]:
         """Return the hash table's slot for each indexed n-gram that `ending` ends with, the shortest first."""
-        buckets, mixed = [], 0
-        for length, token in enumerate(reversed(ending[-NGRAM_TOKENS[-1] :]), 1):
-            mixed = (mixed + token + 1) * _MULTIPLIER & _HASH_MASK
-            if length in NGRAM_TOKENS:
-                buckets.append((mixed >> 32) % self._buckets)
-        return buckets
+        sums, buckets = [*accumulate(map(mul, _FACTORS, reversed(ending)))], self._buckets
+        tiers = NGRAM_TOKENS if len(sums) == NGRAM_TOKENS[-1] else [each for each in NGRAM_TOKENS if each <= len(sums)]
+        return [(sums[length - 1] >> _DROPPED_BITS) % buckets for length in tiers]
 
     def _link_many(self, start: int) -> None:
         """Link the n-grams that end after `start` into their chains, as `add` does one at a time."""
@@ -84,10 +90,10 @@ class NgramIndex:
         for length in range(1, NGRAM_TOKENS[-1] + 1):
             if ends[0] < length:
                 ends, mixed = ends[1:], mixed[1:]
-            mixed = (mixed + self._tokens[ends[0] - length : self.length + 1 - length] + 1) * np.uint64(_MULTIPLIER)
+            mixed += self._tokens[ends[0] - length : self.length + 1 - length] * np.uint64(_FACTORS[length - 1])
             if length in NGRAM_TOKENS:
                 tier = NGRAM_TOKENS.index(length)
-                keys = np.sort(((mixed >> 32) % self._buckets).astype(np.int64) << 32 | ends)
+                keys = np.sort(((mixed >> _DROPPED_BITS) % self._buckets).astype(np.int64) << 32 | ends)
                 buckets, sorted_ends = keys >> 32, keys & 0xFFFFFFFF
                 is_last = np.append(buckets[1:] != buckets[:-1], True)
                 links = np.where(np.roll(is_last, 1), self._latest[tier, buckets], np.roll(sorted_ends, 1))

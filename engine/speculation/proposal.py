@@ -98,9 +98,9 @@ class Proposal:
 
     def _scores(self, path: Path) -> tuple[Scores, Scores]:
         """Return the draft model's scores after `path`, and the lookup's."""
-        if self.lookup and path not in self._lookup_scores:
-            self._lookup_scores[path] = as_sampled(self.job, path, dict(self.lookup(path)))
-        return as_sampled(self.job, path, dict(self._of_model(path))), self._lookup_scores.get(path, {})
+        if (of_lookup := self._lookup_scores.get(path)) is None and self.lookup:
+            of_lookup = self._lookup_scores[path] = as_sampled(self.job, path, dict(self.lookup(path)))
+        return as_sampled(self.job, path, dict(self._of_model(path))) if self.levels else {}, of_lookup or {}
 
     def _of_model(self, path: Path) -> Sequence[Candidate]:
         if (depth := len(path)) >= len(self.levels):

@@ -12,6 +12,7 @@ from engine.backends.draws import gumbel_noise
 from engine.scheduling.job import Job
 from engine.speculation.acceptance import MIN_SCORE, Scores
 
+MAX_LOG_ODDS = 700  # A bias may be larger, and would overflow the exponential.
 UNLISTED_NOISE = 1.0  # What the tokens that a proposer does not list are taken to draw, all together.
 SURE_SCORE = 0.99  # A lone token this likely, as deep in a copy, is not worth the time that its noise takes.
 
@@ -26,6 +27,15 @@ def as_sampled(job: Job, path: Sequence[int], scores: Scores) -> Scores:
     is_noisy = how.temperature and min(scores.values(), default=1) < SURE_SCORE
     if not scores or not (is_noisy or is_penalised or how.logit_bias):
         return scores
+    if len(scores) == 1:  # A fast path, since nearly every row of a copy takes it.
+        [(token, score)] = scores.items()
+        log_odds = log(score / max(1 - score, MIN_SCORE)) + how.logit_bias.get(token, 0.0)
+        if is_penalised and (count := job.output_counts.get(token, 0) + path.count(token)):
+            log_odds -= how.presence_penalty + how.frequency_penalty * count
+        if is_noisy:
+            [drawn] = gumbel_noise(job.seed, job.length - 1 + len(path), [token]).tolist()
+            log_odds += how.temperature * (drawn - UNLISTED_NOISE)
+        return {token: 1 / (1 + exp(-log_odds)) if log_odds > -MAX_LOG_ODDS else 0.0}
     logits = {token: log(score) + how.logit_bias.get(token, 0.0) for token, score in scores.items()}
     for token in logits if is_penalised else ():
         if count := job.output_counts[token] + path.count(token):

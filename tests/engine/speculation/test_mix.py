@@ -1,5 +1,8 @@
 """The lookup and a draft model in one tree, and drafts for sampled answers."""
 
+from collections import Counter
+from types import SimpleNamespace
+
 import pytest
 
 from engine.protocol.request import Sampling
@@ -105,3 +108,12 @@ def test_a_new_answer_starts_with_what_earlier_ones_taught():
         for _ in range(10):
             acceptance.learn(modest, {}, 1)
     assert Acceptance().chances(modest, {})[1] < 0.5 < 0.75 < Acceptance(calibration).chances(modest, {})[1]
+
+
+@pytest.mark.parametrize("bias", [{}, {9: 2.0}, {9: -1e20}])
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_a_lone_candidate_is_scored_as_it_is_beside_a_hopeless_one(temperature, bias):
+    how = Sampling(temperature=temperature, presence_penalty=1, frequency_penalty=0.5, logit_bias=bias)
+    job = SimpleNamespace(sampling=how, seed=3, length=50, output_counts=Counter({9: 2}))
+    alone, beside = (sampled_scores.as_sampled(job, (9, 4), scores) for scores in ({9: 0.8}, {9: 0.8, 1: 1e-15}))
+    assert alone[9] == pytest.approx(beside[9]) and alone[9] != 0.8
