@@ -5,7 +5,7 @@ from ctypes import c_float, c_int32, c_int64
 from enum import IntEnum
 from typing import assert_never
 
-from engine.programs import deepseek_ops, ops
+from engine.programs import deepseek_ops, dflash_ops, ops
 from engine.programs.operands import Extent, Format, PagedKV, PagedVectors, Rows, Weight
 from engine.programs.program import Program
 
@@ -23,6 +23,7 @@ class Kind(IntEnum):
     SLICE, CONCATENATE, PROJECT_STREAMS, COLLAPSE_STREAMS, UPDATE_STREAMS, ROUTE_BY_SOFTPLUS = range(27, 33)
     STORE_VECTORS, COMPRESS, STORE_ENTRIES, SELECT_ENTRIES, ATTEND_VECTORS, CODE_TILES = range(33, 39)
     LAYER_NORM, ACTIVATE, INSERT_IMAGES, CLAMP = range(39, 43)
+    CONVOLVE_BLOCK, MAP_TOKENS, SCORE_PAIRS = range(43, 46)
 
 
 class Operand(ctypes.Structure):
@@ -222,6 +223,19 @@ def record(program: Program, op: ops.Op) -> Op:
         case ops.Mix():
             sizes = {"experts_used": op.plan.width, "accumulate": op.accumulate}
             return make(Kind.MIX, op.x, op.choices, None, None, third=place(op.plan), **sizes)
+        case dflash_ops.ConvolveBlock():
+            made = make(Kind.CONVOLVE_BLOCK, op.x, op.deltas, op.base, variant=op.side, accumulate=op.accumulate)
+            made.taps, made.head_dim = op.taps, op.group_width
+            return made
+        case dflash_ops.MapTokens():
+            return make(Kind.MAP_TOKENS, op.candidates, weight=op.table)
+        case dflash_ops.EmbedCandidates():
+            variant = ops.Lookup.PARENTS_CANDIDATE if op.of_parent else ops.Lookup.CANDIDATE
+            return make(Kind.EMBED, op.candidates, weight=op.table, type=op.table.type.gguf_id, variant=variant)
+        case dflash_ops.ScorePairs():
+            made = make(Kind.SCORE_PAIRS, op.candidates, op.gate, head_dim=op.gate.width)
+            made.third, made.scales = place(op.predecessors), place(op.successors)
+            return made
         case deepseek_ops.Slice():
             made = make(Kind.SLICE, op.x, first_column=op.first_column)
             if op.out.format is Format.BLOCKS:

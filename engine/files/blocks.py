@@ -52,7 +52,9 @@ Q1_0 = BlockType("Q1_0", 41, 128, 18)
 Q2_0 = BlockType("Q2_0", 42, 64, 18)
 PQ2_0 = BlockType("PQ2_0", 142, 128, 34)  # Prism's variant of Q2_0. Prism's earlier files give it Q2_0's id, 42.
 PTQ1_0 = BlockType("PTQ1_0", 143, 128, 28)  # Prism's variant of TQ1_0, with five ternary weights in a byte.
-I32 = BlockType("I32", 26, 1, 4)  # It is for tables of indices, and never for a matrix.
+# These two are for tables of indices, and never for a matrix.
+I32 = BlockType("I32", 26, 1, 4)
+I64 = BlockType("I64", 27, 1, 8)
 
 BLOCK_TYPES = (
     *(F32, F16, BF16),

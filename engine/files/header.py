@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from engine.files.blocks import BLOCK_TYPES, I32, PQ2_0, Q2_0, BlockType
+from engine.files.blocks import BLOCK_TYPES, I32, I64, PQ2_0, Q2_0, BlockType
 from engine.files.cursor import Cursor
 from engine.files.defects import Defect, blamed_on, quoted
 from engine.files.open_file import Readable
@@ -16,7 +16,7 @@ DEFAULT_ALIGNMENT_BYTES = 32
 MAX_DIMENSIONS = 4
 MAX_ENTRIES = 1 << 20  # The limit on keys, and on tensors. The largest models have a few thousand.
 
-TYPES_BY_ID = {block_type.gguf_id: block_type for block_type in (*BLOCK_TYPES, I32)}
+TYPES_BY_ID = {block_type.gguf_id: block_type for block_type in (*BLOCK_TYPES, I32, I64)}
 
 
 @dataclass(frozen=True)

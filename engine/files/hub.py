@@ -148,7 +148,7 @@ def fetch_model(
 def fetch_block_draft(repository: Repository) -> bool:
     """Download the repository's checkpoint if it is a DFlash or DSpark draft, and return whether it is.
 
-    Any checkpoint's config.json and shard index are downloaded to find out. A DFlash 2 draft raises a Defect.
+    Any checkpoint's config.json and shard index are downloaded to find out.
     """
     if not checkpoint.is_checkpoint(repository.file_bytes):
         return False

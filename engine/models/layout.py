@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from engine.errors import ModelFileError, StartupError
 from engine.files import ModelFile, Tensor
-from engine.files.blocks import I32, BlockType
+from engine.files.blocks import I32, I64, BlockType
 from engine.models.page_layout import PageLayout
 from engine.models.rotation import Rotations
 from engine.programs.kv_config import CACHE_BLOCK_VALUES, TILE_TOKENS, KVConfig
@@ -245,12 +245,12 @@ class ModelLayout:
     def optional_vector(self, name: str, *shape: int) -> Vector | None:
         return self.vector(name, *shape) if self.has(name) else None
 
-    def constant(self, source: Tensor | NDArray[np.float32], index_limit: int = 0) -> Vector:
+    def constant(self, source: Tensor | NDArray[np.float32], index_limit: int = 0, name: str = "rope") -> Vector:
         """Give an f32 vector an offset in the lease of the current group of weights.
 
-        `source` is a tensor of the file, or values computed on the host.
+        `source` is a tensor of the file, or values computed on the host, which are grouped as if they had `name`.
         """
-        group = self._group_for(source.name if isinstance(source, Tensor) else "rope")
+        group = self._group_for(source.name if isinstance(source, Tensor) else name)
         vector = Vector(source, group, self.groups[group].nbytes, index_limit)
         self.groups[group].weights.append(vector)
         return vector
@@ -321,5 +321,6 @@ class ModelLayout:
         tensor = self._unclaimed.pop(name)
         self._claimed.add(name)
         wanted = "I32" if as_indices else "a type for weights"
-        self.require((tensor.type is I32) == as_indices, f"tensor {name} is {tensor.type.name}, but must be {wanted}")
+        fits = tensor.type is I32 if as_indices else tensor.type not in (I32, I64)
+        self.require(fits, f"tensor {name} is {tensor.type.name}, but must be {wanted}")
         return tensor

@@ -26,7 +26,7 @@ from engine.models.page_layout import PageLayout
 from engine.programs.deepseek_ops import Concatenate
 from engine.programs.kv_config import KVConfig
 from engine.programs.operands import Paged, PagedKV, PageKind, Recurrent, Rows, State, Weight
-from engine.programs.ops import Dispatch, ExpertProduct, Mix, Op, scratch_of
+from engine.programs.ops import Dispatch, ExpertProduct, Mix, Op, Select, scratch_of
 from engine.programs.program import OpList, Program, Purpose, Shape
 
 MAIN = 0  # The main device's site. A site indexes a model's shards, pools and devices.
@@ -175,14 +175,14 @@ class Partition:
         mode = _ExpertMode.CACHED if self.uses_expert_cache(shape) else _ExpertMode.HOST
         return self._plans(self.model.op_list(shape), _ExpertMode.STREAMED if shape.is_streamed else mode)
 
-    def _sites_of(self, ops: Sequence[Op]) -> Iterator[int]:
+    def _sites_of(self, ops: Sequence[Op], first_site: int = MAIN) -> Iterator[int]:
         """Yield each operation's site, and assign each layer's KV or recurrent state to the site that first uses it.
 
         An operation runs where its state is, or else where its weights are. One with neither stays on the previous
         operation's site, except that Dispatch and Concatenate run with the next one, as their outputs are the larger.
         After a Mix the step returns to the router's site, so that where experts run decides nothing else.
         """
-        site = routing_site = MAIN
+        site = routing_site = first_site
         for index, op in enumerate(ops):
             routing_site = site if isinstance(op, Dispatch) else routing_site
             operands = vars(ops[index + 1] if isinstance(op, Dispatch | Concatenate) else op).values()
@@ -229,7 +229,10 @@ class Partition:
 
     def _make_plan(self, op_list: OpList, mode: _ExpertMode) -> _Plan:
         """Split the operations into runs, and find the scratch that each run must copy in."""
-        stages = [self._runs_of(stage, mode) for stage in (op_list.ops, op_list.followup)]
+        main, followup = self._runs_of(op_list.ops, mode), op_list.followup
+        # A followup's Select picks from all the step's rows, and a copy to another site has only the followup's.
+        first_site = main[-1].site if followup and isinstance(followup[0], Select) else MAIN
+        stages = [main, self._runs_of(followup, mode, first_site)]
         holding_sites: dict[Rows, int] = {}
         current_at: dict[Rows, set[int]] = {}
         for segment in chain(*stages):
@@ -246,7 +249,7 @@ class Partition:
         uses = Counter(rows for segment in chain(*stages) for rows in segment.scratch)
         return _Plan(stages, holding_sites, frozenset(rows for rows in op_list.temporaries if uses[rows] == 1))
 
-    def _runs_of(self, ops: Sequence[Op], mode: _ExpertMode) -> list[_SegmentPlan]:
+    def _runs_of(self, ops: Sequence[Op], mode: _ExpertMode, first_site: int = MAIN) -> list[_SegmentPlan]:
         """Split operations wherever the site changes, and before each layer's streamed experts, to wait for them."""
         runs: list[_SegmentPlan] = []
         layers = {} if mode is _ExpertMode.HOST else {layer.group.index: layer for layer in self.host_experts}
@@ -256,7 +259,7 @@ class Partition:
                 runs.append(_SegmentPlan(site))
             runs[-1].ops += more
 
-        sites, index = list(self._sites_of(ops)), 0
+        sites, index = list(self._sites_of(ops, first_site)), 0
         while index < len(ops):
             product = ops[index + 1] if isinstance(ops[index], Dispatch) else None
             if not (layer := isinstance(product, ExpertProduct) and layers.get(product.weight.group)):

@@ -8,6 +8,7 @@ from enum import IntEnum
 
 from engine.programs.activations import SILU, Activation, Ungated
 from engine.programs.deepseek_ops import DeepSeekOp
+from engine.programs.dflash_ops import DFlashOp
 from engine.programs.operands import Matrix, Paged, PagedKV, Recurrent, Rows, Vector
 
 SECOND_TEXT = 1 << 30  # Added to a row's token if it is in the second text of a pair, for which BERT has a token type.
@@ -19,6 +20,7 @@ class Lookup(IntEnum):
     TOKEN = 0
     POSITION = 1
     TOKEN_TYPE = 2  # 1 if the token is marked with SECOND_TEXT, and otherwise 0.
+    CANDIDATE, PARENTS_CANDIDATE = 3, 4  # These are for EmbedCandidates only.
 
 
 @dataclass(frozen=True)
@@ -450,6 +452,7 @@ Op = (
     | (Route | Dispatch | ExpertProduct | Mix)
     | (InsertImages | Clamp)
     | DeepSeekOp
+    | DFlashOp
 )
 
 

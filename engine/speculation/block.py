@@ -1,4 +1,4 @@
-"""Drafts with a DFlash or DSpark model, which predicts a whole block of tokens in one pass."""
+"""Drafts with a DFlash, DFlash 2 or DSpark model, which predicts a whole block of tokens in one pass."""
 
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
@@ -13,6 +13,7 @@ from engine.programs.program import Shape
 from engine.scheduling.job import Job, Step
 from engine.speculation.model_proposer import ModelProposer, output_rows_only
 from engine.speculation.proposal import Candidate, Proposal, extend
+from engine.speculation.selector import PairScores
 
 ANCHOR_NOISE_LEVEL = 1000
 
@@ -34,6 +35,11 @@ class BlockProposer(ModelProposer[BlockDraft]):
         )
         if self._draft.markov:
             self._follow_markov(first_outputs, shape, len(rows))
+            return
+        if selector := self._draft.selector:
+            pairs = self._runner.read(shape, self._draft.candidates, range(len(rows)))
+            for proposal, first in first_outputs.items():
+                PairScores(pairs[first : first + proposal.max_levels], selector.count).fill(proposal)
             return
         levels = self._candidates(shape, len(rows))
         for proposal, first in first_outputs.items():

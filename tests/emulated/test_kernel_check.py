@@ -156,12 +156,36 @@ def test_the_27b_is_covered_and_passes_when_rotated_or_scaled(tmp_path, kind, bl
     assert_passes(path)
 
 
-@pytest.mark.parametrize("kind", ["mtp", "dspark", "model"])
+def test_the_27bs_dflash_2_is_covered(tmp_path):
+    path = QWEN36_27B.write(tmp_path, header_only=True)
+    draft = drafts.write_sparse_checkpoint(tmp_path / "draft", drafts.QWEN38_27B_DFLASH2)
+    partition = division_of(path, Split(draft_site=1), draft=str(draft))
+    assert_trials_cover(partition, row_counts=(2, 8, 32), site=1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "pattern", "replacement"),
+    [
+        ("convolve_block", r"2 \* row \+ side", "2 * row"),
+        ("map_tokens", r"op\.weight\)\[candidate\.token\]", "op.weight)[0]"),
+        ("score_pairs", r"first \+ blockIdx\.y;\n(.*)rank, before", r"first + blockIdx.y;\n\1rank, first"),
+        ("embed", r"\[--output\]", "[output - 1]"),
+    ],
+)
+def test_a_bug_in_a_kernel_of_dflash_2_is_caught(tmp_path, kernel, pattern, replacement):
+    config = drafts.TINY | drafts.DFLASH2 | drafts.REDUCED
+    path, draft = write_llama(tmp_path / "target.gguf"), drafts.write_checkpoint(tmp_path / "draft", config)
+    with edited(pattern, replacement), pytest.raises(StartupError, match=kernel):
+        checked(path, max_rows=8, draft=str(draft))  # Fewer rows have no parents.
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dspark", "dflash2", "model"])
 def test_each_kind_of_draft_passes(tmp_path, kind):
     path = write_qwen(tmp_path / "target.gguf", "qwen35", weight_type="Q8_0", mtp=True)
     draft = {
         "mtp": "mtp",
         "dspark": drafts.write_draft_gguf(tmp_path / "d.gguf", drafts.TINY | drafts.DSPARK | {"noise": True}, "dspark"),
+        "dflash2": drafts.write_checkpoint(tmp_path / "dflash2", drafts.TINY | drafts.DFLASH2 | drafts.REDUCED),
         "model": write_llama(tmp_path / "small.gguf", layers=1, width=32, heads=1, kv_heads=1, weight_type="F16"),
     }[kind]
     assert_passes(path, draft=str(draft))

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -17,11 +18,14 @@ from engine.backends.cuda.catalogue import (
 )
 from engine.backends.cuda.kv_modules import PADDED_HEAD_DIMS
 from engine.backends.cuda.launches import launches_of
-from engine.files.blocks import BLOCK_TYPES, Q4_K
+from engine.files.blocks import BLOCK_TYPES, F32, Q4_K
 from engine.memory.pages import Window
+from engine.models.drafts.dflash2 import Selector
+from engine.models.layers import Linear
 from engine.programs import ops
 from engine.programs.activations import Ungated
 from engine.programs.builder import Builder
+from engine.programs.dflash_ops import ConvolveBlock, MapTokens
 from engine.programs.kv_config import EXACT
 from engine.programs.operands import Extent, Rows, Stack
 from engine.programs.ops import scratch_of
@@ -137,6 +141,19 @@ def run_rank(device):
     run_on(device, None, step.ops, {logits: Weights().normal(2, logits.width)}, batch)
 
 
+def run_dflash(device):
+    """DFlash 2's convolution, and its selector over a reduced vocabulary."""
+    weights, step, batch = Weights(), Builder(), chain([0, 1, 2])
+    x, deltas = Rows(Extent.ROWS, 96), Rows(Extent.ROWS, 24)
+    base, tables = weights.vector(weights.normal(4 * x.width)), [weights.matrix(Q4_K, 45, 256) for _ in range(2)]
+    state = step.select_outputs(step.record(ConvolveBlock(x, deltas, base, 1, 2, 16, False, replace(x))))
+    ranked = step.top_k(state, 16)
+    mapped = step.record(MapTokens(ranked, weights.vector([token % 45 for token in range(x.width)]), replace(ranked)))
+    Selector(16, Linear(weights.matrix(F32, 256, x.width)), *tables)(step, state, mapped)
+    batch.sampling_rows = output_rows_only([1, 2])
+    run_on(device, weights, step.ops, {each: weights.normal(3, each.width) for each in (x, deltas)}, batch)
+
+
 def run_hadamard(device):
     """The smallest and largest blocks, with a quantised result."""
     for block_width in (32, 1024):
@@ -225,6 +242,7 @@ def main():
     for dims in DEEPSEEK_DIMS:
         run_deepseek(device, *dims)
     run_rank(device)
+    run_dflash(device)
     run_hadamard(device)
     run_long_sample(device)
     by_type = [module for block_type in TYPES for module in modules_of(block_type)]

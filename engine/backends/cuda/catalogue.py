@@ -5,6 +5,7 @@ from itertools import chain, starmap
 from typing import NamedTuple
 
 from engine.backends.cuda.deepseek import ENTRIES, STREAMS, vector_attention_module
+from engine.backends.cuda.dflash import DFLASH
 from engine.backends.cuda.kv_modules import HEADS, PADDED_HEAD_DIMS, attention_module, store_module, tail_module
 from engine.backends.cuda.module import Module
 from engine.backends.cuda.modules import (
@@ -24,7 +25,7 @@ from engine.programs.kv_config import EXACT, MIN_TAIL_TOKENS, TILE_TOKENS, Cache
 from engine.programs.operands import PagedKV, PageKind
 
 # These modules do not depend on the weight type or the head size.
-SHARED_MODULES = (COMMON, HEADS, DELTA_NET, ROUTING, RANK, HADAMARD, LAYER_NORM)
+SHARED_MODULES = (COMMON, HEADS, DELTA_NET, ROUTING, RANK, HADAMARD, LAYER_NORM, DFLASH)
 DEEPSEEK_MODULES = (STREAMS, ENTRIES, *map(vector_attention_module, (64, 512)))
 
 

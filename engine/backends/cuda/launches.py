@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import assert_never
 
 from engine.backends import records
-from engine.backends.cuda import attention, deepseek, matmuls, norms
+from engine.backends.cuda import attention, deepseek, dflash, matmuls, norms
 from engine.backends.cuda.launch import THREADS, Launch, OpQueue, with_its_quantise
 from engine.backends.cuda.modules import COMMON, DELTA_NET, HADAMARD, LAYER_NORM, RANK, ROUTING, embedding_module
 from engine.backends.cuda.tiles import Choices, Tile
 from engine.programs import ops
 from engine.programs.deepseek_ops import DeepSeekOp
+from engine.programs.dflash_ops import DFlashOp
 from engine.programs.operands import BLOCK_VALUES, MAX_DELTA_DIM
 from engine.programs.program import Program
 from engine.units import ceil_div
@@ -55,6 +56,9 @@ def _take(queue: OpQueue, op: ops.Op) -> Iterator[Launch]:
     """Yield the launches for `op`, taking from the queue any following operations that they can fuse."""
     if isinstance(op, DeepSeekOp):
         yield from deepseek.launches(queue, op)
+        return
+    if isinstance(op, DFlashOp):
+        yield dflash.launch(queue, op)
         return
     match op:
         case ops.Embed():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from engine.backends.batch import Batch, Row, Run
 from engine.backends.device import Bindings, HostDevice
-from engine.backends.oracle import attention, deepseek
+from engine.backends.oracle import attention, deepseek, dflash
 from engine.backends.oracle.cache import hadamard
 from engine.backends.oracle.delta_net import convolve, delta_rule, sigmoid
 from engine.backends.oracle.sampling import sample
@@ -19,6 +19,7 @@ from engine.memory.ledger import Buffer
 from engine.programs import ops
 from engine.programs.activations import Activation, Function, Ungated
 from engine.programs.deepseek_ops import DeepSeekOp
+from engine.programs.dflash_ops import DFlashOp
 from engine.programs.operands import (
     ACTIVATION_BLOCK,
     BLOCK_VALUES,
@@ -164,6 +165,9 @@ class OracleStep:
         rows = self.batch.rows
         if isinstance(op, DeepSeekOp):
             deepseek.run(self, op)
+            return
+        if isinstance(op, DFlashOp):
+            dflash.run(self, op)
             return
         if isinstance(op, ops.StoreKV):
             attention.store_kv(self, op)

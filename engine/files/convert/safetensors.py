@@ -19,6 +19,7 @@ TABLE_LIMIT_BYTES = 100_000_000  # The format's own limit.
 SLICE_WEIGHTS = 1 << 18  # Quantising makes several temporaries of this size, which then stay in the processor's cache.
 STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # NumPy has no BF16.
 BYTES = "U8"  # The type of MXFP4's blocks and scales.
+INTEGERS = {"I32": "<i4", "I64": "<i8"}  # The types of a draft's table of tokens, `d2t`.
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -80,13 +81,14 @@ class StoredTensor:
 
 
 def _item_bytes(dtype: str) -> int:
-    return 1 if dtype == BYTES else np.dtype(STORAGE[dtype]).itemsize
+    return 1 if dtype == BYTES else np.dtype((STORAGE | INTEGERS)[dtype]).itemsize
 
 
 def read_tensors(folder: Path, files: Iterable[str], *, is_mxfp4: bool = False) -> dict[str, StoredTensor]:
     """Read and check the tables of the named safetensors files, and return their tensors by name.
 
-    With `is_mxfp4`, tensors whose names end in `_blocks` or `_scales` must be bytes. All others must be floats.
+    With `is_mxfp4`, tensors whose names end in `_blocks` or `_scales` must be bytes. A draft's `d2t` must be
+    integers, and all others must be floats.
     """
     tensors: dict[str, StoredTensor] = {}
     for file in files:
@@ -110,7 +112,10 @@ def _read_table(file: OpenFile, is_mxfp4: bool) -> Iterator[tuple[str, StoredTen
     for name, entry in entries.items():
         if name.endswith("embeddings.position_ids"):  # Older BERT checkpoints store the integers from 0 up.
             continue
-        dtypes = [BYTES] if is_mxfp4 and name.endswith(("_blocks", "_scales")) else list(STORAGE)
+        if name == "t2d":  # It marks the tokens that are in a draft's `d2t`, and so adds nothing.
+            continue
+        is_bytes = is_mxfp4 and name.endswith(("_blocks", "_scales"))
+        dtypes = [BYTES] if is_bytes else list(INTEGERS if name == "d2t" else STORAGE)
         if entry.dtype not in dtypes:
             raise Defect(f"tensor {quoted(name)} is {quoted(entry.dtype)}; only {', '.join(dtypes)} can be converted")
         start, stop = entry.data_offsets

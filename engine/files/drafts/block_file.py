@@ -1,28 +1,22 @@
 """Presents a DFlash or DSpark draft under one set of tensor and key names, whichever format it came in."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.errors import ModelFileError
-from engine.files.defects import Defect
+from engine.files.blocks import I32, I64
 from engine.files.header import Tensor
 from engine.files.model_file import ModelFile
 from engine.files.open_file import Readable
 
 ARCHITECTURE = "dflash"
 WINDOW, WINDOWED_LAYERS, CAUSAL = (f"attention.{key}" for key in ("sliding_window", "sliding_window_pattern", "causal"))
-DFLASH_2 = re.compile(r"DFlash2|_conv\b|candidate_selector|selector_rank|conv_kernel_size")
-
-
-def refuse_dflash_2(*names: str) -> None:
-    """Raise a Defect if any of these architecture, key or tensor names shows that the draft is DFlash 2."""
-    if any(map(DFLASH_2.search, names)):
-        raise Defect("it is a DFlash 2 draft, which is not supported; DFlash and DSpark are")
+DFLASH_2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
 
 class BlockDraftFile(ModelFile):
@@ -30,17 +24,17 @@ class BlockDraftFile(ModelFile):
 
     Layers' tensors have Qwen3's GGUF names, and keys start with `dflash.`. Besides the usual keys, it may have
     `block_size`, `mask_token_id`, `taps` (the target's layers whose outputs it reads), `target_depth` (the target's
-    number of layers) and `sample_from_anchor` (whether a block's first row yields a draft token too).
+    number of layers) and `sample_from_anchor` (whether a block's first row yields a draft token too). DFlash 2 adds
+    DFLASH_2_KEYS. With a reduced vocabulary, `d2t_has_offsets` says that `d2t` holds each token minus its index.
     """
 
     def __init__(
         self, path: Path, files: Sequence[Readable], settings: Mapping[str, object], tensors: Mapping[str, Tensor]
     ) -> None:
-        """Wrap files that are already open, and refuse a draft that needs an unsupported feature.
+        """Wrap files that are already open.
 
         The keys of `settings` have no architecture prefix. A value of None means that the file did not give it.
         """
-        refuse_dflash_2(*settings, *tensors)
         self.path, self.files, self._settings = path, list(files), settings
         self.metadata = {f"{ARCHITECTURE}.{key}": value for key, value in settings.items() if value is not None}
         self.tensors = {
@@ -62,6 +56,26 @@ class BlockDraftFile(ModelFile):
             if not any(self.mask_of(layer)[0] for layer in range(layers)):
                 changes[WINDOWED_LAYERS] = np.arange(layers) < layers - 1
         return type(self)(self.path, self.files, {**self._settings, **changes}, self.tensors)
+
+    def target_tokens(self, vocabulary: int) -> NDArray[np.int64] | None:
+        """Read the target's token for each row of the draft's own output head, or return None if it has no `d2t`.
+
+        Raises ModelFileError unless they are distinct tokens of a target that has `vocabulary` of them.
+        """
+        if not (table := self.tensors.get("d2t.weight")):
+            return None
+        if table.type not in (I32, I64) or len(table.shape) != 1 or not 0 < table.shape[0] <= vocabulary:
+            found = f"{table.type.name} of shape {list(table.shape)}"
+            raise ModelFileError(self.path, f"tensor d2t is {found}, but must be 1 to {vocabulary} integers")
+        [raw] = self.row_slices(table)
+        tokens: NDArray[np.int64] = raw.view(f"<i{table.type.block_bytes}")[0].astype(np.int64)
+        if self.flag(f"{ARCHITECTURE}.d2t_has_offsets", False):
+            tokens += np.arange(len(tokens))
+        if tokens.min() < 0 or tokens.max() >= vocabulary:
+            raise ModelFileError(self.path, f"tensor d2t has a token that is not from 0 to {vocabulary - 1}")
+        if np.bincount(tokens).max() > 1:
+            raise ModelFileError(self.path, "tensor d2t has the same token twice")
+        return tokens
 
     def mask_of(self, layer: int) -> tuple[int, bool]:
         """Return a layer's sliding window in tokens (0 for none), and whether it is bidirectional within a draft block.

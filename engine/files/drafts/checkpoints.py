@@ -8,16 +8,16 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.files.blocks import BF16, F16, F32
+from engine.files.blocks import BF16, F16, F32, I32, I64
 from engine.files.convert import checkpoint
 from engine.files.convert.config import Config, Dense
 from engine.files.convert.rope import convert_rope
 from engine.files.convert.safetensors import read_tensors
 from engine.files.defects import Defect
-from engine.files.drafts.block_file import CAUSAL, WINDOW, WINDOWED_LAYERS, BlockDraftFile, refuse_dflash_2
+from engine.files.drafts.block_file import CAUSAL, DFLASH_2_KEYS, WINDOW, WINDOWED_LAYERS, BlockDraftFile
 from engine.files.header import Tensor
 
-TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
+TYPES = {"F32": F32, "F16": F16, "BF16": BF16, "I32": I32, "I64": I64}
 # fmt: off
 NAMES = {
     "norm": "output_norm", "embed_tokens": "token_embd", "lm_head": "output", "confidence_head.proj": "conf_proj",
@@ -26,6 +26,11 @@ NAMES = {
     "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
     "self_attn.o_proj": "attn_output", "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm",
     "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down",
+    "attention_conv.base_kernel": "attn_conv_base", "attention_conv.kernel_projection": "attn_conv_proj",
+    "mlp_conv.base_kernel": "ffn_conv_base", "mlp_conv.kernel_projection": "ffn_conv_proj",
+    "candidate_selector.predecessor_codebook": "selector_predecessor",
+    "candidate_selector.successor_codebook": "selector_successor",
+    "candidate_selector.hidden_projection": "selector_hidden",
 }
 # fmt: on
 
@@ -35,6 +40,7 @@ class _Kind(msgspec.Struct):
 
     architectures: list[str] | None = None
     dflash_config: dict[str, Any] | None = None
+    transformer_layer_config: dict[str, Any] | None = None  # The `speculators` library keeps the layers' sizes here.
 
 
 class _DraftConfig(msgspec.Struct):
@@ -59,12 +65,8 @@ class _DraftConfig(msgspec.Struct):
 
 
 def is_block_draft(folder: Path) -> bool:
-    """Whether the checkpoint is a DFlash or DSpark draft. Only config.json is read, so the weights may be absent.
-
-    A DFlash 2 draft raises a Defect.
-    """
+    """Whether the checkpoint is a DFlash or DSpark draft. Only config.json is read, so the weights may be absent."""
     names = checkpoint.read_json(folder, checkpoint.CONFIG, _Kind, optional=True).architectures or []
-    refuse_dflash_2(*names)
     return any("DFlash" in name or "DSpark" in name for name in names)
 
 
@@ -74,8 +76,7 @@ def from_checkpoint(folder: Path, weights: str | None = None) -> BlockDraftFile:
     with checkpoint.reading(checkpoint.CONFIG):
         kind = msgspec.convert(given, _Kind)
         # Config refuses this flag, and a draft's windows come from `layer_types` instead.
-        given |= (kind.dflash_config or {}) | {"use_sliding_window": False}
-        refuse_dflash_2(*(key for key, value in given.items() if value))
+        given |= (kind.transformer_layer_config or {}) | (kind.dflash_config or {}) | {"use_sliding_window": False}
         config, draft_config = msgspec.convert(given, Config), msgspec.convert(given, _DraftConfig)
         rope = convert_rope(config, multimodal=False)
         if rope.divisors is not None:
@@ -83,6 +84,11 @@ def from_checkpoint(folder: Path, weights: str | None = None) -> BlockDraftFile:
         windowed = [name == "sliding_attention" for name in draft_config.layer_types or ()]
         settings = config.metadata() | msgspec.convert(given, Dense).metadata() | rope.metadata
     is_dspark = any("DSpark" in name for name in kind.architectures or ())
+    # A DSpark from the `speculators` library keeps DFlash's alignment.
+    from_anchor = is_dspark and not (kind.transformer_layer_config or draft_config.aux_hidden_state_layer_ids)
+    if draft_config.sample_from_anchor is not None:
+        from_anchor = draft_config.sample_from_anchor
+    settings |= {key: given.get(key) or None for key in DFLASH_2_KEYS}
     settings |= {
         "embedding_scale": given.get("input_embedding_scale"),
         "logit_scale": given.get("output_multiplier"),
@@ -92,7 +98,8 @@ def from_checkpoint(folder: Path, weights: str | None = None) -> BlockDraftFile:
         "mask_token_id": draft_config.mask_token_id,
         "taps": draft_config.taps,
         "target_depth": draft_config.num_target_layers,
-        "sample_from_anchor": is_dspark if draft_config.sample_from_anchor is None else draft_config.sample_from_anchor,
+        "sample_from_anchor": from_anchor,
+        "d2t_has_offsets": True,
         WINDOW: draft_config.sliding_window if any(windowed) else None,
         WINDOWED_LAYERS: np.array(windowed) if any(windowed) else None,
         CAUSAL: draft_config.is_causal,
@@ -106,7 +113,7 @@ def from_checkpoint(folder: Path, weights: str | None = None) -> BlockDraftFile:
 
 
 def _renamed(name: str) -> str:
-    if not (found := re.fullmatch(r"(?:layers(\.\d+\.))?(.+)(\.weight|\.bias)", name)):
+    if not (found := re.fullmatch(r"(?:layers(\.\d+\.))?(.+?)(\.weight|\.bias)?", name)):
         return name
     layer, stem, kind = found.groups()
-    return f"{f'blk{layer}' if layer else ''}{NAMES.get(stem, stem)}{kind}"
+    return f"{f'blk{layer}' if layer else ''}{NAMES.get(stem, stem)}{kind or '.weight'}"

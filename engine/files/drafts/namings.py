@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from engine.files.defects import Defect
-from engine.files.drafts.block_file import CAUSAL, BlockDraftFile
+from engine.files.drafts.block_file import CAUSAL, DFLASH_2_KEYS, BlockDraftFile
 from engine.files.model_file import ModelFile
 
 
@@ -57,6 +57,7 @@ def from_gguf(file: ModelFile) -> BlockDraftFile:
         raise Defect(f"it has neither {own}mask_token_id nor tokenizer.ggml.mask_token_id")
     taps = file.integers(own + naming.taps_key, None)
     is_dspark = naming.sample_from_anchor or (architecture == "dflash" and "markov_w1.weight" in tensors)
+    settings |= {key: file.integer(own + key, None) for key in DFLASH_2_KEYS}
     settings |= {
         "block_size": file.integer(f"{own}block_size", None),
         "mask_token_id": mask_token,

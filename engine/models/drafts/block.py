@@ -1,4 +1,4 @@
-"""Defines the DFlash and DSpark drafts, whose few layers predict a whole block of masked tokens in one pass.
+"""Defines the DFlash, DFlash 2 and DSpark drafts, whose few layers predict a block of masked tokens in one pass.
 
 Their context comes from taps, which are the target's residual stream after some of its layers. Each step of the target
 at once projects its taps into the draft's keys and values, so the taps themselves are never stored.
@@ -8,18 +8,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from engine.files.drafts import ARCHITECTURE, BlockDraftFile
 from engine.models.attention import Attention, AttentionConfig
 from engine.models.compressed_attention import CompressedAttention
 from engine.models.decoder import Decoder
 from engine.models.deepseek4 import DeepSeekLayer
 from engine.models.drafts.base import CANDIDATES, Draft, DraftLayout
+from engine.models.drafts.dflash2 import Convolved, Selector
 from engine.models.hyper_connections import mean_of_streams
-from engine.models.layers import GatedMLP, Linear, PreNormLayer, RMSNorm, head_dim_of
+from engine.models.layers import GatedMLP, Linear, PreNormLayer, RMSNorm, Sublayer, head_dim_of
 from engine.models.layout import ModelLayout
 from engine.models.rope import Pairing, RotaryEmbedding
 from engine.programs.builder import Builder
-from engine.programs.operands import Extent, Matrix, Rows
+from engine.programs.dflash_ops import MapTokens
+from engine.programs.operands import Extent, Matrix, Rows, Vector
 from engine.programs.program import OpList, Purpose, Shape
 
 # These tensors turn taps into the draft's KV in every step of the target, so they are never parked.
@@ -40,11 +44,12 @@ class Markov:
     confidence: tuple[Linear, Linear] | None  # Projections of the row's hidden state and of the preceding token.
 
     @classmethod
-    def take(cls, layout: DraftLayout, vocabulary: int, width: int) -> Self:
+    def take(cls, layout: DraftLayout, vocabulary: int, logits_width: int, width: int) -> Self:
         shape = layout.file.tensors["markov_w1.weight"].shape
         layout.require_match("the size of the vocabulary", shape[0], vocabulary)
         rank = shape[-1]
-        by_token, to_logits = (layout.matrix(f"markov_{name}.weight", vocabulary, rank) for name in ("w1", "w2"))
+        by_token = layout.matrix("markov_w1.weight", vocabulary, rank)
+        to_logits = layout.matrix("markov_w2.weight", logits_width, rank)
         if not layout.has("conf_proj.weight"):
             return cls(by_token, to_logits, None)
         of_state, of_token = layout.split_columns("conf_proj.weight", 1, [width, rank])
@@ -53,11 +58,32 @@ class Markov:
         )
 
 
+@dataclass(frozen=True)
+class ReducedVocabulary:
+    """A draft's own output matrix, with rows for only some of the target's tokens, and the token of each row."""
+
+    output: Linear
+    target_tokens: Vector
+
+    @classmethod
+    def take(cls, layout: DraftLayout, file: BlockDraftFile, vocabulary: int, width: int) -> Self | None:
+        """Claim the matrix and read the file's table of tokens (`d2t`), or return None if it has no table."""
+        if (tokens := file.target_tokens(vocabulary)) is None:
+            return None
+        layout.require(len(tokens) >= CANDIDATES, f"its vocabulary has {len(tokens)} tokens, under {CANDIDATES}")
+        layout.ignore(r"d2t\.weight$")
+        output = Linear.take(layout, "output", len(tokens), width)
+        return cls(output, layout.constant(tokens.astype(np.float32), name="d2t"))
+
+
 class BlockDraft(Draft):
     """A DFlash or DSpark draft, which predicts a block of tokens in one pass from the last token and mask tokens.
 
-    It shares the target's token embedding and output head, and attends to KV projected from the target's hidden states.
-    It is DSpark if it has a Markov head, which corrects each row's logits from the preceding token.
+    It shares the target's token embedding and, unless its vocabulary is reduced, its output head. It attends to KV
+    projected from the target's hidden states.
+
+    It is DSpark if it has a Markov head, which corrects each row's logits from the preceding token. It is DFlash 2
+    if it has a selector, and `candidates` then has a row's tokens once for each candidate of the row before.
     """
 
     def __init__(self, file: BlockDraftFile, target_layout: ModelLayout, target: Decoder) -> None:
@@ -80,15 +106,20 @@ class BlockDraft(Draft):
         self._context_norm = RMSNorm.take(layout, "hidden_norm", width)
         self._rope, self._layers = self._take_backbone(file)
         norm = RMSNorm.take(layout, "output_norm", width)
-        self.markov = Markov.take(layout, vocabulary, width) if layout.has("markov_w1.weight") else None
-        self.kind = "dspark" if self.markov else "dflash"
+        self._reduced = ReducedVocabulary.take(layout, file, vocabulary, width)
+        logits_width = self._reduced.target_tokens.length if self._reduced else vocabulary
+        self.markov = Markov.take(layout, vocabulary, logits_width, width) if layout.has("markov_w1.weight") else None
+        has_selector = layout.has("selector_hidden.weight") or file.integer(f"{ARCHITECTURE}.selector_rank", 0)
+        layout.require(not (self.markov and has_selector), "it has both a Markov head and a selector")
+        self.selector = Selector.take(layout, vocabulary, logits_width) if has_selector else None
+        self.kind = "dspark" if self.markov else "dflash2" if self.selector else "dflash"
         noise = None
         if file.flag(f"{ARCHITECTURE}.log_snr_conditioning", layout.has("log_snr_fc1.weight")):
             noise = (
                 Linear.take(layout, "log_snr_fc1", width, NOISE_FEATURES),
                 Linear.take(layout, "log_snr_fc2", width, width),
             )
-        # The file's embedding and output head are copies of the target's.
+        # The file's embedding, and its output head unless that is reduced, are copies of the target's.
         layout.ignore(r"token_embd\.|output\.|conf_proj\.|log_snr_")
         layout.refuse_leftovers()
         self._build_op_list(norm, noise)
@@ -111,8 +142,11 @@ class BlockDraft(Draft):
         context = self._context_norm(step, fused)
         self._rope(step)
         for layer in self._layers:
-            assert isinstance(layer.mixer, Attention | CompressedAttention)
-            layer.mixer.store_kv(step, context)
+            mixer = (
+                layer.mixer.inner if isinstance(layer.mixer, Convolved) else layer.mixer
+            )  # Context is not convolved.
+            assert isinstance(mixer, Attention | CompressedAttention)
+            mixer.store_kv(step, context)
         return x
 
     def _take_backbone(self, file: BlockDraftFile) -> tuple[RotaryEmbedding, Sequence[PreNormLayer | DeepSeekLayer]]:
@@ -133,11 +167,18 @@ class BlockDraft(Draft):
         layout.require(not 0 < window_tokens < self.block_tokens, f"its window of {window_tokens} is under a block")
         layout.kv_config = replace(layout.kv_config, window_tokens=window_tokens, sees_ahead=sees_ahead)
         layout.next_group()
+
+        def convolved(name: str, inner: Sublayer) -> Sublayer:
+            name = f"{block}.{name}_conv"
+            is_convolved = layout.has(f"{name}_base.weight") or file.integer(f"{ARCHITECTURE}.conv_kernel_size", 0)
+            return Convolved.take(layout, name, inner) if is_convolved else inner
+
+        config = AttentionConfig(head_dim_of(layout), rope, norms_heads=True)
         return PreNormLayer(
             RMSNorm.take(layout, f"{block}.attn_norm"),
-            Attention.take(layout, index, AttentionConfig(head_dim_of(layout), rope, norms_heads=True)),
+            convolved("attn", Attention.take(layout, index, config)),
             RMSNorm.take(layout, f"{block}.ffn_norm"),
-            GatedMLP.take(layout, index),
+            convolved("ffn", GatedMLP.take(layout, index)),
         )
 
     def _build_op_list(self, norm: RMSNorm, noise: tuple[Linear, Linear] | None) -> None:
@@ -161,15 +202,24 @@ class BlockDraft(Draft):
         confidence = self.markov and self.markov.confidence
         self.confidence_terms = [confidence[0](step, confidence_input)] if confidence else []
         scale, cap = optional("logit_scale") or head.scale, optional("final_logit_softcapping") or head.cap
-        self.logits = replace(head, scale=scale, cap=cap).logits(step, state)
+        output = self._reduced.output if self._reduced else head.output
+        self.logits = replace(head, output=output, scale=scale, cap=cap).logits(step, state)
         if self.markov:
             self.logits = followup.select_outputs(self.logits)
             previous = followup.embed(self.markov.by_token)
             if confidence:
                 self.confidence_terms.append(confidence[1](followup, previous))
             followup.matmul(self.markov.to_logits, previous, add_to=self.logits)
-        self.candidates = (followup if self.markov else step).top_k(self.logits, CANDIDATES)
-        self.op_lists = {True: OpList(step.ops, followup.ops, self.noise_inputs, self.confidence_terms)}
+        self.candidates = self._rank(followup if self.markov else step, state)
+        results = [self.logits, *self.confidence_terms]
+        self.op_lists = {True: OpList(step.ops, followup.ops, self.noise_inputs, results)}
+
+    def _rank(self, step: Builder, state: Rows) -> Rows:
+        """Record each row's likeliest tokens, by the target's ids. `state` is the input of the output matrix."""
+        candidates = step.top_k(self.logits, self.selector.count if self.selector else CANDIDATES)
+        if self._reduced:
+            candidates = step.record(MapTokens(candidates, self._reduced.target_tokens, replace(candidates)))
+        return self.selector(step, state, candidates) if self.selector else candidates
 
 
 def _taps(layout: DraftLayout, depth: int, width: int) -> list[int]:

@@ -305,15 +305,9 @@ def test_a_malformed_name_is_refused(hub, name):
     assert hub.requests == 0
 
 
-def test_a_block_draft_is_fetched_as_it_is_and_dflash_2_is_refused_before_its_weights(hub, tmp_path):
-    folder = drafts.write_checkpoint(tmp_path / "draft", drafts.TINY | {"architectures": ["DFlash2DraftModel"]})
+def test_a_block_draft_is_fetched_as_it_is(hub, tmp_path):
+    folder = drafts.write_checkpoint(tmp_path / "draft", drafts.TINY | drafts.DFLASH2)
     hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    with pytest.raises(ModelFileError, match="DFlash 2"):
-        open_draft("hf:acme/tiny")
-    assert hub.downloads == ["config.json"]
-
-    shutil.rmtree(tmp_path / "hub")
-    hub.files["config.json"] = json.dumps(drafts.TINY).encode()
     assert open_draft("hf:acme/tiny").tensors["fc.weight"].shape == (64, 128)
     hub.hangs_up = True
     assert open_draft("hf:acme/tiny").integer("dflash.block_size") == 8

@@ -34,6 +34,10 @@ def files(tmp_path_factory):
         "small": write_llama(folder / "small.gguf", seed=1, layers=1, width=32, heads=1, kv_heads=1),
         "small hybrid": write_qwen(folder / "small-hybrid.gguf", "qwen35", seed=1, layers=2, value_heads=2),
         "dflash": drafts.write_checkpoint(folder / "dflash", drafts.TINY),
+        "dflash2": drafts.write_checkpoint(folder / "dflash2", drafts.TINY | drafts.DFLASH2),
+        "reduced": drafts.write_draft_gguf(
+            folder / "reduced.gguf", drafts.TINY | drafts.DSPARK | drafts.REDUCED, "dflash"
+        ),
         "dspark": drafts.write_draft_gguf(
             folder / "dspark.gguf", drafts.TINY | drafts.DSPARK | {"noise": True}, "dspark"
         ),

@@ -1,4 +1,6 @@
-"""DSpark and MTP in plain NumPy. It shares no code with the engine. Keys and values are rounded as a cache's are."""
+"""Drafts in plain NumPy. It shares no code with the engine. Keys and values are rounded as a cache's are."""
+
+from functools import partial
 
 import numpy as np
 
@@ -29,8 +31,21 @@ def mtp_logits(path, tokens, passes):
     return np.array(results)
 
 
-def dspark_logits(path, config, weights, tokens):
-    """For the block whose anchor is the last of `tokens`: each row's logits, and its confidence."""
+def convolutions(w, name, h):
+    """DFlash 2's convolutions before and after the sublayer whose normed input is h. Other drafts have none."""
+    if (base := w.get(f"{name}.base_kernel")) is None:
+        return (lambda y: y,) * 2
+    deltas = (h @ w[f"{name}.kernel_projection"].T).reshape(len(h), *base.shape[:2], -1)
+    kernels = base + deltas.repeat(h.shape[1] // deltas.shape[-1], axis=-1)
+
+    def convolve(side, y):
+        return sum(kernels[:, side, tap] * (np.eye(len(y), k=-tap) @ y) for tap in range(base.shape[1]))
+
+    return partial(convolve, 0), partial(convolve, 1)
+
+
+def block_states(path, config, weights, tokens):
+    """The target, the draft's weights, and the final states of the block whose anchor is the last of `tokens`."""
     model, w = PlainQwen(path), {name.removesuffix(".weight"): value.astype(float) for name, value in weights.items()}
     dim, taps, block = config["head_dim"], config["dflash_config"]["target_layer_ids"], config["block_size"]
     features = np.array([model.layer_outputs(token, at) for at, token in enumerate(tokens[:-1])])[:, taps]
@@ -52,7 +67,8 @@ def dspark_logits(path, config, weights, tokens):
     for index in range(config["num_hidden_layers"]):
         layer = {name.split(".")[-1]: value for name, value in w.items() if name.startswith(f"layers.{index}.")}
         h = rms(x, layer["input_layernorm"])
-        both = np.vstack([context, h])
+        before, after = convolutions(w, f"layers.{index}.attention_conv", h)
+        both = np.vstack([context, h := before(h)])
         q, k, v = (
             (rows @ layer[f"{name}_proj"].T).reshape(len(rows), -1, dim)
             for name, rows in zip("qkv", (h, both, both), strict=True)
@@ -60,12 +76,36 @@ def dspark_logits(path, config, weights, tokens):
         q, k = turned(rms(q, layer["q_norm"])), turned(rms(k, layer["k_norm"]))
         k, v = (each.astype(np.float16).astype(float).repeat(q.shape[1] // each.shape[1], axis=1) for each in (k, v))
         odds = np.exp(np.einsum("rhd,khd->rhk", q, k) / dim**0.5)
-        x = x + np.einsum("rhk,khd->rhd", odds / odds.sum(-1, keepdims=True), v).reshape(block, -1) @ layer["o_proj"].T
+        mixed = np.einsum("rhk,khd->rhd", odds / odds.sum(-1, keepdims=True), v).reshape(block, -1)
+        x = x + after(mixed @ layer["o_proj"].T)
         h = rms(x, layer["post_attention_layernorm"])
-        x = x + (silu(h @ layer["gate_proj"].T) * (h @ layer["up_proj"].T)) @ layer["down_proj"].T
+        before, after = convolutions(w, f"layers.{index}.mlp_conv", h)
+        h = before(h)
+        x = x + after((silu(h @ layer["gate_proj"].T) * (h @ layer["up_proj"].T)) @ layer["down_proj"].T)
+    return model, w, rms(x, w["norm"])
 
+
+def dflash2_scores(path, config, weights, tokens):
+    """A function of a depth in the block after `tokens` and the token before it, to its candidates' probabilities."""
+    model, w, states = block_states(path, config, weights, tokens)
+    head = w.get("lm_head", model.tensors["output"])
+    ids = np.arange(len(head)) + weights.get("d2t", 0)
+    predecessors, successors = (w[f"candidate_selector.{name}_codebook"] for name in ("predecessor", "successor"))
+
+    def scores_after(depth, previous):
+        logits, gate = head @ states[depth + 1], w["candidate_selector.hidden_projection"] @ states[depth + 1]
+        best = np.argsort(-logits)[: config["dflash_config"]["selector_top_k"]]
+        odds = np.exp(logits[best] + successors[ids[best]] @ (predecessors[previous] * gate))
+        return dict(zip(ids[best].tolist(), odds / odds.sum(), strict=True))
+
+    return scores_after
+
+
+def dspark_logits(path, config, weights, tokens):
+    """For the block whose anchor is the last of `tokens`: each row's logits, and its confidence."""
+    model, w, states = block_states(path, config, weights, tokens)
     previous, logits, confidences = tokens[-1], [], []
-    for state in rms(x, w["norm"]):
+    for state in states:
         hint = w["markov_head.markov_w1"][previous]
         logits.append(model.tensors["output"] @ state + w["markov_head.markov_w2"] @ hint)
         confidences += [

@@ -1,6 +1,7 @@
 """Speculation changes no token, and no bit of a token's log-probability."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from engine.scheduling.job import Exit
 from engine.speculation.proposal import Candidate
 from statemachine import Event
 from testkit.drafting import GREEDY, Coach, Rig
+from testkit.models import drafts
 from testkit.models.llama import VOCAB_SIZE
 from testkit.splits import Split
 
@@ -24,6 +26,7 @@ SEEDED = Sampling(
 )
 DRAFTS = ("ngram", "small", "small hybrid", "dflash", "dspark")
 PAIRS = [*((target, draft) for target in ("dense", "hybrid") for draft in DRAFTS), ("hybrid", "mtp")]
+PAIRS += [("hybrid", "dflash2"), ("dense", "reduced")]
 WIDTHS = (0, 1, 4, 22, 64)
 CASES = [(range(3, 60), GREEDY), (range(40, 49), SEEDED)]
 
@@ -98,6 +101,20 @@ def test_tokens_equal_plain_decoding_on_cuda(files, cuda, target, draft):
         assert [rig.picks[job] for job in jobs] == expected and max(rig.lines) > 3 and rig.moves
 
 
+def test_the_trees_of_dflash_2s_own_selector_change_no_token(files, cpu, tmp_path):
+    """Nothing is coached. The target is biased to the draft's 16 tokens, so the true one is always a candidate."""
+    config = drafts.TINY | drafts.DFLASH2 | {"draft_vocab_size": 16}
+    draft, answers = str(drafts.write_checkpoint(tmp_path / "draft", config)), []
+    bias = dict.fromkeys(np.flatnonzero(drafts.random_draft(config)["t2d"]).tolist(), 20.0)
+    for options in ({"no_draft": True}, {"draft": draft}, {"draft": draft, "no_lookup": False}):
+        with Rig(files["dense"], cpu, budget=64, **options) as rig:
+            jobs = [rig.submit(prompt, 40, replace(sampling, logit_bias=bias)) for prompt, sampling in CASES]
+            rig.finish()
+        answers.append([rig.picks[job] for job in jobs])
+        assert "no_draft" in options or (min(job.draft.accepted for job in jobs) > 5 and rig.moves)
+    assert answers[0] == answers[1] == answers[2]
+
+
 @pytest.mark.parametrize("cache", ["q8_0", "tq3_0"])
 def test_a_quantised_cache_is_rolled_back_too(files, cpu, cache):
     kv_config = {"cache_type_k": cache, "cache_type_v": cache, "fa_window": 40}
@@ -108,7 +125,7 @@ def test_a_quantised_cache_is_rolled_back_too(files, cpu, cache):
         assert [rig.picks[job] for job in speculate(rig, 90, pressed=True)] == expected and rig.moves
 
 
-@pytest.mark.parametrize("draft", [*DRAFTS[1:], "mtp"])
+@pytest.mark.parametrize("draft", [*DRAFTS[1:], "mtp", "dflash2", "reduced"])
 def test_a_draft_may_be_on_a_third_device(files, cpu, draft):
     """Each segment is run by the same kernels, so even the draft's own logits must not change."""
     expected, seen = plain_picks(files["hybrid"], [cpu], 40), []

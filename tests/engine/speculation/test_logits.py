@@ -3,44 +3,22 @@
 import json
 from functools import partial
 from itertools import product
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 
-from engine.backends.oracle import OracleDevice, attention
-from engine.backends.oracle import device as oracle
+from engine.backends.oracle import OracleDevice
 from engine.files.convert.safetensors import read_tensors
-from engine.programs import ops
 from engine.speculation.block import BlockProposer
 from testkit.drafting import Coach, Rig
 from testkit.models import drafts
 from testkit.models.llama import write_gguf, write_llama
 from testkit.models.qwen import write_qwen
-from tests.engine.speculation.plain_drafts import dspark_logits, mtp_logits
+from tests.engine.speculation.plain_drafts import dflash2_scores, dspark_logits, mtp_logits
+from tests.engine.speculation.watching import UnroundedOracle, first_proposal
 
 MASKS = ("draft", "draft_swa", "draft_swa_noncausal")
 PROMPT = range(20, 90)
-
-
-class UnroundedOracle(OracleDevice):
-    """It keeps one sequence's keys and values in f32, as the authors' code does, and not in f16 pages."""
-
-    def __init__(self):
-        self.held = {}
-
-    def run(self, program, bindings, batch):
-        step = oracle.OracleStep(program, bindings, batch)
-        for op in program.ops:
-            with patch.object(attention, "decoded", self._held):
-                step.run(op)
-            if isinstance(op, ops.StoreKV):
-                for row, *pair in zip(batch.rows, step.values(op.keys), step.values(op.values), strict=True):
-                    self.held[op.out.kind, op.out.offset, row.slot] = np.reshape(pair, (2, op.out.heads, -1))
-
-    def _held(self, step, kv, last):
-        pairs = [self.held[kv.kind, kv.offset, slot] for slot in range(last.slot + 1)]
-        return attention.Cached(kv, *np.stack(pairs, axis=2))
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +142,53 @@ def test_dspark_matches_its_math(tmp_path, monkeypatch, device_and_tolerance, na
         logits, confidences = dspark_logits(target, config, weights, [*PROMPT, *job.output][:length])
         np.testing.assert_allclose(np.vstack(seen[length]), logits, atol=tolerance)
         np.testing.assert_allclose([level[0].score for level in proposal.levels], confidences, atol=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("naming", "vocabulary"), [(None, drafts.REDUCED), ("dflash", {})], ids=["reduced", "whole"])
+def test_dflash_2_matches_its_math(tmp_path, device_and_tolerance, naming, vocabulary):
+    device, tolerance = device_and_tolerance
+    target, draft = write_qwen(tmp_path / "target.gguf", "qwen35", layers=2), tmp_path / "draft"
+    config = drafts.TINY | drafts.DFLASH2 | vocabulary | {"layer_types": None}
+    draft = drafts.write_draft_gguf(draft, config, naming) if naming else drafts.write_checkpoint(draft, config)
+    anchor, proposal, _ = first_proposal(target, device, draft, PROMPT[:20])
+    scores_after = dflash2_scores(target, config, drafts.random_draft(config), [*PROMPT[:20], anchor])
+
+    def assert_agree(candidates, expected):
+        assert dict.fromkeys(expected, 0) | dict(candidates) == pytest.approx(expected, abs=tolerance)
+
+    parent = anchor
+    for depth, level in enumerate(proposal.levels):
+        assert_agree(level, expected := scores_after(depth, parent))
+        parent = level[0].token
+        assert parent == max(expected, key=expected.get)
+    assert len(proposal.levels) == 7
+    for sibling, _ in proposal.levels[2]:
+        assert_agree(proposal.after(3, sibling), scores_after(3, sibling))
+
+
+@pytest.mark.parametrize("kind", [{}, drafts.DSPARK], ids=["dflash", "dspark"])
+def test_a_reduced_vocabulary_proposes_the_targets_tokens_from_every_format(cpu, tmp_path, kind):
+    target, config = write_llama(tmp_path / "target.gguf"), drafts.TINY | kind | drafts.REDUCED
+    config |= {"sample_from_anchor": False}
+    weights, own = drafts.random_draft(config), {"architectures", "block_size", "draft_vocab_size"}
+    nested = {key: config[key] for key in own} | {  # As the `speculators` library writes it.
+        "transformer_layer_config": {
+            key: config[key] for key in config.keys() - own - {"dflash_config", "sample_from_anchor"}
+        },
+        "mask_token_id": 256,
+        "aux_hidden_state_layer_ids": [1, 2],
+    }
+    formats = (
+        drafts.write_checkpoint(tmp_path / "flat", config),
+        drafts.write_checkpoint(tmp_path / "nested", nested, weights),
+        drafts.write_draft_gguf(
+            tmp_path / "draft.gguf", config, "dflash", metadata={"dflash.sample_from_anchor": False}
+        ),
+    )
+    _, proposals, logits = zip(*(first_proposal(target, cpu, draft, PROMPT) for draft in formats), strict=True)
+    expected = np.flatnonzero(weights["t2d"])[logits[0].argmax(axis=1)].tolist()
+    assert [proposal.best_path for proposal in proposals] == [expected] * 3
 
 
 @pytest.mark.parametrize(

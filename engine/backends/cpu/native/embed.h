@@ -1,19 +1,29 @@
-// out = table[token, position or token type], from the same panels that a tied output head multiplies by.
-//   Shapes:  table [vocabulary, out_width] in panels; out f32.
+// out = table[token, position, token type or candidate], from the same panels that a tied output head multiplies by.
+//   Shapes:  table [vocabulary, width] in panels; out f32, with x_width embeddings a row if it has candidates.
 //   Work:    an item is a row. It decodes a whole vector of neighbouring tokens, and keeps one lane.
 //   Limit:   a panel is read for each row, which is negligible beside a layer.
-//   Checked: against ops.Embed in the oracle.
+//   Checked: against ops.Embed and EmbedCandidates in the oracle.
 #pragma once
 
 #include "grid_decoders.h"
 
-typedef enum { TOKEN, POSITION, TOKEN_TYPE } Lookup;  // This and SECOND_TEXT mirror programs/ops.py.
+// These two mirror programs/ops.py.
+typedef enum { TOKEN, POSITION, TOKEN_TYPE, CANDIDATE, PARENTS_CANDIDATE } Lookup;
 enum { SECOND_TEXT = 1 << 30 };
 
 // Returns the row of the table to look up. `kept_entries` is the number of its rows.
 INLINE int table_row(const Op *op, const Row *row) {
     if (op->variant == TOKEN) return row->token & ~SECOND_TEXT;
     return min(op->variant == POSITION ? row->position : row->token / SECOND_TEXT, op->kept_entries - 1);
+}
+
+// Returns the token that EmbedCandidates looks up for one place in an output row.
+INLINE int candidate_token(const Op *op, const Step *step, int output, int place) {
+    if (op->variant == PARENTS_CANDIDATE) {
+        int row = step->sampling_rows[output].row, parent = step->rows[row].parent;
+        if (!output || step->sampling_rows[--output].row != parent) return step->rows[parent < 0 ? row : parent].token;
+    }
+    return ((const Candidate *)resolve(step, op->x))[output * op->x_width + place].token;
 }
 
 INLINE Block first_block(Format format, const uint8_t *table, int token, int columns) {
@@ -41,13 +51,18 @@ static void embed_blocks(Format format, Decoder decode, const uint8_t *table, in
     }
 }
 
-static void embed(const Op *op, const Step *step, int row) {
-    const uint8_t *table = resolve(step, op->weight);
-    int token = table_row(op, &step->rows[row]), width = op->out_width;
-    float *out = row_of(step, op->out, width, row);
+static void embed_token(const Op *op, const uint8_t *table, int token, float *out, int width) {
 #define EMBED_FLOATS(name, id, ...) \
     case id: embed_floats((Format){__VA_ARGS__}, decode_##name, table, token, out, width); break;
 #define EMBED_BLOCKS(name, id, ...) \
     case id: embed_blocks((Format){__VA_ARGS__}, decode_##name, table, token, out, width); break;
     switch (op->type) { FLOAT_TYPES(EMBED_FLOATS) QUANTISED_TYPES(EMBED_BLOCKS) }
+}
+
+static void embed(const Op *op, const Step *step, int row) {
+    int places = max(op->x_width, 1), width = op->out_width / places;
+    for (int place = 0; place < places; place++) {
+        int token = op->variant < CANDIDATE ? table_row(op, &step->rows[row]) : candidate_token(op, step, row, place);
+        embed_token(op, resolve(step, op->weight), token, row_of(step, op->out, width, row * places + place), width);
+    }
 }

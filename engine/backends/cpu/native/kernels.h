@@ -1,6 +1,7 @@
 // Every kernel, compiled for the instruction set of the file that includes this.
 #include "attention.h"
 #include "delta_net.h"
+#include "dflash.h"
 #include "elementwise.h"
 #include "embed.h"
 #include "experts.h"
@@ -48,6 +49,9 @@ const Kernel KERNELS[KINDS] = {
     [HADAMARD] = {row_run_items, hadamard},
     [LAYER_NORM] = {row_run_items, layer_norm},
     [ACTIVATE] = {row_run_items, activate_rows},
+    [CONVOLVE_BLOCK] = {live_rows, convolve_block},
+    [MAP_TOKENS] = {live_rows, map_tokens},
+    [SCORE_PAIRS] = {live_rows, score_pairs},
     [SLICE] = {row_run_items, slice_columns},
     [CONCATENATE] = {row_run_items, concatenate},
     [PROJECT_STREAMS] = {project_streams_items, project_streams},

@@ -10,6 +10,7 @@ from engine.memory.ledger import Lease
 from engine.memory.pages import Page, Window
 from engine.programs import ops
 from engine.programs.deepseek_ops import AttendVectors, RouteBySoftplus
+from engine.programs.dflash_ops import EmbedCandidates
 from engine.programs.kv_config import PAGE_TOKENS
 from engine.programs.operands import Paged, PagedKV, PageKind
 from engine.units import ceil_div
@@ -99,7 +100,7 @@ def trial_batch(
     rng, batch = np.random.default_rng(rows), Batch()
     allows_tree = not any(isinstance(op, ops.Attend) and op.kv.kv_config.sees_ahead for op in operations)
     allows_tree &= not any(isinstance(op, AttendVectors) and op.sees_ahead for op in operations)
-    tables = [op.table.rows for op in operations if isinstance(op, ops.Embed)]
+    tables = [op.table.rows for op in operations if isinstance(op, ops.Embed | EmbedCandidates)]
     tables += [op.table.length // op.out.width for op in operations if isinstance(op, RouteBySoftplus) and op.table]
     table_rows = min(tables, default=1)
     has_tail = any(kv.kind.sink_pages for kv in _caches(operations))
@@ -123,10 +124,10 @@ def trial_batch(
     batch.masks = [rng.integers(0, 2**32, ceil_div(vocabulary, 32), np.uint32) | np.uint32(1)]
     biased = rng.permutation(vocabulary)[: vocabulary // 3].tolist()
     batch.biases = [Bias(token, float(token % 5 - 2)) for token in biased]
-    for output in range(outputs):
-        sampling = SamplingRow(
-            output, rows - 1 - output, *SAMPLINGS[output % len(SAMPLINGS)], 0, 0, wants_logprob=output % 4 < 3
-        )
+    # A selector pairs an output with the one before it only if that is its parent, so it needs them in order.
+    is_ascending = any(isinstance(op, EmbedCandidates) for op in operations)
+    for output, index in enumerate(range(rows - outputs, rows)[:: 1 if is_ascending else -1]):
+        sampling = SamplingRow(output, index, *SAMPLINGS[output % len(SAMPLINGS)], 0, 0, wants_logprob=output % 4 < 3)
         batch.sampling_rows.append(sampling._replace(bias_count=len(biased), mask=0) if output % 4 < 2 else sampling)
     if history and any(isinstance(op, ops.Sample) for op in operations):
         _add_penalties(batch, history, vocabulary, rng)

@@ -12,6 +12,8 @@ from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Format, Matrix, PagedKV, PagedVectors, Recurrent, Rows, Vector
 from engine.programs.program import Program
 
+RANKED_TOKENS = 70  # The vocabulary of made-up candidates: two panels of a table, and a part of a third.
+
 _Norm = ops.Norm | ops.LayerNorm
 
 
@@ -73,8 +75,8 @@ def temporaries_of(excerpt: Sequence[ops.Op], program: Program, uses: Counter[Ro
 def self_contained(operations: Sequence[ops.Op], start: int, end: int) -> list[ops.Op]:
     """Return operations[start:end], extended so that it runs on random float inputs and all its writes can be seen.
 
-    Operations are added before it to quantise its inputs, route them to experts and store them in the KV cache. An
-    Attend is added after it for any KV that it stores and does not read.
+    Operations are added before it to quantise its inputs, rank them, route them to experts and store them in the KV
+    cache. An Attend is added after it for any KV that it stores and does not read.
     """
     # A cache and its tail are only written together.
     start -= _follows_its_tail(operations[start])
@@ -93,6 +95,8 @@ def self_contained(operations: Sequence[ops.Op], start: int, end: int) -> list[o
                 continue
             if rows.format is Format.BLOCKS:
                 before.append(ops.Quantise(replace(rows, format=Format.F32, terms=1), rows))
+            elif rows.format is Format.TOP_K:
+                before.append(ops.TopK(Rows(rows.extent, RANKED_TOKENS), rows))
             elif rows.format is Format.CHOICES and isinstance(op, ops.Dispatch):
                 before.append(route := ops.Route(Rows(rows.extent, op.experts), rows))
                 if not any(isinstance(each, ops.Route) and each.out is rows for each in operations):

@@ -15,6 +15,7 @@ from engine.files import Tensor
 from engine.programs import ops
 from engine.programs.activations import Activation
 from engine.programs.deepseek_ops import DeepSeekOp, RouteBySoftplus
+from engine.programs.dflash_ops import ConvolveBlock, EmbedCandidates, MapTokens
 from engine.programs.operands import (
     ALIGNMENT_BYTES,
     BLOCK_VALUES,
@@ -71,6 +72,7 @@ class Miniature:
             for operand in sorted(group, key=lambda each: bool(_tails([each]))):  # A tail comes before its cache.
                 self.copies[operand] = self._shrunk(operand, numerator, denominator)
         self._experts = next((self.copies[op.scores].width for op in operations if isinstance(op, Router)), 0)
+        self._vocabulary = next((self.copies[op.logits].width for op in operations if isinstance(op, ops.TopK)), 0)
         self.ops = [self._copy(op) for op in operations]
 
     def _shrunk(self, operand: Sized, numerator: int, denominator: int) -> Sized:
@@ -106,6 +108,13 @@ class Miniature:
                 return replace(op, weight=self._vector(op.weight), bias=self._vector(op.bias, op.out.width))
             case ops.Embed():
                 return replace(op, table=self._matrix(op.table, min(op.table.rows, MAX_TABLE_ROWS), op.out.width))
+            case EmbedCandidates():
+                return replace(op, table=self._matrix(op.table, self._vocabulary, op.table.columns))
+            case MapTokens():
+                shuffled = np.random.default_rng(0).permutation(self._vocabulary).astype(np.float32)
+                return replace(op, table=self._vector(replace(op.table, source=shuffled)))
+            case ConvolveBlock():
+                return replace(op, base=self._vector(op.base, 2 * op.taps * op.out.width))
             case ops.Angles():
                 divisors = op.divisors and self._vector(op.divisors)
                 tokens = min(op.temperature_tokens, MAX_TEMPERATURE_TOKENS)
@@ -237,6 +246,8 @@ def _ratio(group: Sequence[Sized], operations: Sequence[ops.Op], scale: Scale, h
             case ops.Rope() | ops.NormRope() | ops.GateHeads() if op.out in widths:
                 head_counts.append(op.out.width // op.head_dim)
             case ops.NormGroups() if op.out in widths and op.group_width < op.out.width:
+                head_counts.append(op.out.width // op.group_width)
+            case ConvolveBlock() if op.out in widths:
                 head_counts.append(op.out.width // op.group_width)
             case ops.GatedNorm() if op.out in widths:
                 head_counts.append(op.out.width // op.weight.length)

@@ -67,6 +67,11 @@ struct SamplingRow {
     int penalties;  // Or -1, if there are none.
 };
 
+struct Candidate {
+    int token;
+    float probability;
+};
+
 struct Bias {
     int token;
     float shift;
