@@ -51,8 +51,9 @@ def programs_and_waits(machine, rig):
     return machine.counts.replays - replays, machine.counts.waits - waits
 
 
-def test_a_dflash_cycle_waits_twice(files, machine):
-    with decoding(files, "dflash") as rig:
+@pytest.mark.parametrize("draft", ["dflash", "dflash2"])
+def test_a_dflash_cycle_waits_twice(files, machine, draft):
+    with decoding(files, draft) as rig:
         assert [programs_and_waits(machine, rig) for _ in range(2)] == [(3, 2)] * 2
 
 
