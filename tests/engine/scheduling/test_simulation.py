@@ -14,7 +14,7 @@ from engine.memory.transfer import Lane, Span
 from engine.prefixes.store import CacheStore
 from engine.scheduling import planner, sharing
 from engine.scheduling.admission import Admission, Start
-from engine.scheduling.job import Exit, Step
+from engine.scheduling.job import Exit, Job, Step
 from engine.scheduling.lifecycle import Lifecycle
 from engine.scheduling.repeated_step import RepeatedStep
 from engine.scheduling.scheduler import Scheduler
@@ -128,6 +128,21 @@ def test_the_promises_hold_for_embeddings(embedders, footprint, usual_seeds):
     if len(seeds) >= 16:
         hard_cases = {State.DONE, Trouble.NEVER_FITS, Trouble.CONTEXT_EXCEEDED, "preempt", "cache hit", "sleep"}
         assert not {*hard_cases, "left in PREFILL", "out_of_memory"} - set(seen)
+
+
+def test_the_promises_hold_when_answers_widen_their_drafts(hybrid, drafted, monkeypatch):
+    """Every full step counts as a copy, whatever the budget."""
+    widen, widened = Job.widen, set()
+
+    def always_widen(job, width):
+        job.may_widen = job.draft.requested_width < width
+        widened.add(job)
+        widen(job, width)
+
+    monkeypatch.setattr(Job, "widen", always_widen)
+    monkeypatch.setattr("engine.speculation.speculator.COPYING_CHANCE", 0)
+    simulate(lambda seed: (hybrid, drafted)[seed % 2], seeds_of("0:4"), None, "cpu")
+    assert len(widened) > 10
 
 
 def test_an_encoders_input_that_is_cut_into_chunks_is_caught(embedders, monkeypatch):
