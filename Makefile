@@ -17,7 +17,7 @@ extra = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.to
 	["optional-dependencies"]["$(1)"], sep="\n")' > .venv/$(1).txt && $(2) --requirement .venv/$(1).txt
 NATIVE := $(wildcard engine/backends/cpu/native/*)
 
-.PHONY: install run chat test quick page lint simulate sanitize emulate cuda-compile gpu-setup gpu-check gpu-kit packaging
+.PHONY: install run chat test quick page lint simulate sanitize arm emulate cuda-compile gpu-setup gpu-check gpu-kit packaging
 .PHONY: bench compression soak clients router replicas oracles cache-divergence tool-turns wheel lock clean
 
 install: .venv/.serve $(if $(CUDA),.venv/.cuda$(CUDA))
@@ -61,6 +61,10 @@ clients: .venv/.dev .venv-instructor/.ready .venv-langchain/.ready
 
 sanitize: .venv/.dev
 	$(BIN)/pytest -q --timeout 1200 -m sanitized tests/sanitized $(ARGS)
+
+# It needs gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user, from the system's packages.
+arm: .venv/.dev
+	$(BIN)/pytest -q --timeout 900 -m arm tests/engine/backends/kernels $(ARGS)
 
 emulate: .venv/.dev
 	$(BIN)/pytest -v -rP --numprocesses auto --maxprocesses 4 --dist loadfile --timeout 1800 --durations 0 \
@@ -118,7 +122,7 @@ clean:
 .PRECIOUS: .venv/.cuda%
 
 # Installing the project compiles its kernels.
-.venv/.serve: pyproject.toml requirements.lock $(NATIVE)
+.venv/.serve: pyproject.toml setup.py requirements.lock $(NATIVE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Parkade needs Python 3.11 or later: set PYTHON=")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable .

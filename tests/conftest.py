@@ -22,7 +22,7 @@ FOLDER_MARKERS = {
     "sanitized": "sanitized",
 }
 DOWNLOADING_FIXTURES = {"smollm_135m", "smollm_360m"}
-NOT_QUICK = {"download", "emulator", "slow", "soak", "tool_turns", *FOLDER_MARKERS.values()}
+NOT_QUICK = {"arm", "download", "emulator", "slow", "soak", "tool_turns", *FOLDER_MARKERS.values()}
 
 os.environ.setdefault("PARKADE_DEVICE", "cpu")  # For the servers that tests start, whatever the machine has.
 # A shell starts background jobs with SIGINT ignored. Children inherit that, unless there is a handler.

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-SOURCES = sorted((ROOT / "engine/backends/cpu/native").glob("*.c"))
-FLAGS = ["-shared", "-fPIC", "-pthread", "-O1", "-g1", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"]
+from testkit.kernel_library import ROOT, build_kernels
+
+FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 OVERRUN = """
 from engine.backends.cpu import abi, device, lowering
@@ -34,9 +34,7 @@ def sanitized_python(tmp_path_factory):
     runtime = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True).stdout.strip()
     if not Path(runtime).is_absolute():
         pytest.skip("the C compiler has no libasan")
-    library = tmp_path_factory.mktemp("sanitized") / "kernels.so"
-    sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    subprocess.run(["cc", *FLAGS, *sanitizers, *SOURCES, "-lm", "-o", library], check=True)
+    library = build_kernels(["cc"], tmp_path_factory.mktemp("sanitized"), FLAGS)
     variables = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "KERNEL_LIBRARY": str(library)}
     return lambda *arguments: subprocess.run(
         [sys.executable, *arguments], cwd=ROOT, env=variables, capture_output=True, text=True

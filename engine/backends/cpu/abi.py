@@ -11,7 +11,7 @@ from engine.errors import StartupError
 from engine.files.blocks import BlockType
 from engine.files.decoding import grid_of
 
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # Fastest first.
+INSTRUCTION_SETS = ("avx512", "avx_vnni", "avx2", "neon", "portable")  # Fastest first.
 
 
 class Step(ctypes.Structure):

@@ -13,10 +13,6 @@
 
 #include "program.h"
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
 enum {
     SPIN_NS = 100 * 1000,    // Longer than most waits, unless the awaited thread has been descheduled.
     LINGER_NS = 500 * 1000,  // Longer than the gap between two steps, so that decoding needs no wake-ups.
@@ -169,20 +165,6 @@ static void *worker(void *argument) {
         pool->joined--;
     }
     return NULL;
-}
-
-// Returns the kernels for an instruction set, or NULL if this processor cannot run them.
-EXPORT const Kernel *kernels_for(const char *name) {
-#if defined(__x86_64__)
-    unsigned eax, ebx, ecx, edx;
-    bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                  __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-    if (avx512 && strcmp(name, "avx512") == 0) return avx512_kernels;
-    if (avx2 && strcmp(name, "avx2") == 0) return avx2_kernels;
-#endif
-    return strcmp(name, "portable") == 0 ? portable_kernels : NULL;
 }
 
 EXPORT void pool_close(Pool *pool) {

@@ -180,8 +180,6 @@ typedef struct {
     void (*run)(const Op *, const Step *, int item);
 } Kernel;
 
-extern const Kernel portable_kernels[KINDS], avx2_kernels[KINDS], avx512_kernels[KINDS];
-
 INLINE void *resolve(const Step *step, Operand operand) {
     return operand.lease < 0 ? NULL : step->leases[operand.lease] + operand.offset;
 }
