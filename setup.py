@@ -13,7 +13,7 @@ MAX_COMPILERS = 4  # There are no more large files than this, one for each instr
 class BuildKernels(build_ext):
     def build_extension(self, extension):
         self.force = True  # setuptools would not notice that a header has changed.
-        if not self._assembles("{vex} vpdpbusd %ymm0, %ymm0, %ymm0"):  # RHEL 9's compiler has it, but not its assembler.
+        if not self._assembles("{vex} vpdpbusd %ymm0, %ymm0, %ymm0"):  # RHEL 9's GCC has it, but not its assembler.
             extension.define_macros.append(("ASSEMBLER_LACKS_AVX_VNNI", None))
         compile_files = self.compiler.compile
 

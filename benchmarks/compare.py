@@ -23,7 +23,7 @@ from benchmarks.speculation.flags import add_flags
 from benchmarks.speculation.records import Speculation
 from benchmarks.trials import Setup, on_card, one_at_a_time, side_by_side
 from engine.backends.choice import choose_device
-from engine.backends.cpu.device import usable_cores
+from engine.backends.cpu.cores import usable_cores
 from engine.errors import ModelFileError
 from engine.files.defects import Defect
 from engine.settings import EngineSettings

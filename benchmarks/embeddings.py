@@ -22,7 +22,7 @@ import psutil
 
 from api.client.launch import local_server
 from benchmarks import peer
-from engine.backends.cpu.device import usable_cores
+from engine.backends.cpu.cores import usable_cores
 from engine.files import locate
 
 MODELS = {"embed": "hf:sentence-transformers/all-MiniLM-L6-v2", "rerank": "hf:cross-encoder/ms-marco-MiniLM-L6-v2"}

@@ -53,7 +53,7 @@ class EngineSettings:
     image_max_tokens: int | None = None
     device: str = "auto"  # `auto`, `cpu`, `cuda`, `cuda:N`, or several cards joined by commas.
     memory: tuple[MemoryLimit, ...] = ()  # By default, what is free less a margin.
-    threads: int | None = None  # By default, one for each physical core that the process may use.
+    threads: int | None = None  # By default, about one for each physical core: see backends/cpu/cores.py.
     max_ctx: int | Literal["fit"] | None = None  # By default, the model's own.
     ubatch_size: int | None = None  # The maximum number of prompt tokens that one step prefills.
     cache_type_k: CacheTypeName = "f16"

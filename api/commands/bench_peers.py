@@ -12,7 +12,7 @@ from api.client.measure import Traffic
 from api.config.arguments import Flag, Given, what_each_takes
 from api.config.sources import configure
 from api.errors import UsageError
-from engine.backends.cpu.device import usable_cores
+from engine.backends.cpu.cores import usable_cores
 from engine.files import ModelFile, locate
 
 MEMORY_OVER_WEIGHTS = 2  # llama-bench may hold both the mapped file and a repacked copy.

@@ -228,7 +228,7 @@ FLAGS = (
          "The memory budget: how much the models and caches may use on a device; repeat it for several",
          "what is free, less a margin", repeats=True),
     Flag("--threads", "N", _unless_off(values.count(1, 1024), "-1", "0"),
-         "The number of CPU threads that run the model", "one per physical core"),
+         "The number of CPU threads that run the model", "one per physical core, except very slow ones"),
     Flag("--max-ctx", "N", _context_limit,
          "The limit on prompt plus answer, in tokens, or `fit` for as many as memory holds", "the model's own"),
     Flag("--ubatch-size", "N", values.count(), "The maximum number of prompt tokens that one step prefills",

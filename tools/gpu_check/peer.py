@@ -14,7 +14,7 @@ from pathlib import Path
 
 from api.client.llama_bench import LlamaBench, PeerFailed
 from benchmarks.measures import LLAMA_CPP, Measure
-from engine.backends.cpu.device import usable_cores
+from engine.backends.cpu.cores import usable_cores
 from testkit.devices import cuda_device
 from tools.gpu_check import REHEARSING, skip
 from tools.gpu_check.models import model_that_fits

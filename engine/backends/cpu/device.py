@@ -1,19 +1,16 @@
 """Implements the Device interface on the CPU."""
 
 import ctypes
-import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache, lru_cache
-from pathlib import Path
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from engine.backends.batch import Batch
 from engine.backends.cpu import abi
+from engine.backends.cpu.cores import usable_cores
 from engine.backends.cpu.lowering import lower
 from engine.backends.device import Bindings, HostDevice
 from engine.errors import StartupError
@@ -24,29 +21,6 @@ from engine.programs.program import Program
 MAX_LOADING_THREADS = 4  # Each thread holds a slice of the file in memory, which no ledger counts.
 # A busy server meets hundreds of shapes. Each program's records take 100 KiB or more, which no ledger counts either.
 MAX_LOWERED_PROGRAMS = 32
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """Return the machine's number of physical cores, capped by the CPUs in this process's affinity and cgroup quota.
-
-    Hyperthreads are not counted, because they share a core's arithmetic units and memory bandwidth.
-    """
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed, _quota_cores(root) or allowed)
-
-
-def _quota_cores(root: Path) -> int | None:
-    """Return the cgroup's CPU quota in whole cores, or None if there is no quota.
-
-    Threads beyond the quota would be throttled in the middle of their work.
-    """
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # The file is missing, or the quota is "max".
-            quota_us, period_us = map(
-                int, " ".join((root / "sys/fs/cgroup" / name).read_text() for name in names).split()
-            )
-            return max(quota_us // period_us, 1) if quota_us > 0 else None
-    return None
 
 
 @cache

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from engine.backends import records
 from engine.backends.batch import Batch
 from engine.backends.cpu import abi
-from engine.backends.cpu.device import usable_cores
+from engine.backends.cpu.cores import usable_cores
 from engine.backends.cuda.buffers import STAGING_BYTES, CardBuffer, Staging
 from engine.backends.cuda.check.checker import Checker
 from engine.backends.cuda.driver import Card, Handle

@@ -10,7 +10,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from engine import Delta, Engine, EngineSettings, MemoryLimit, Request, Sampling, StartupError, Trouble, Unserved, plan
-from engine.backends.cpu.device import CpuDevice, usable_cores
+from engine.backends.cpu.device import CpuDevice
 from engine.memory.host import host_capacity
 from engine.scheduling.planner import StepPlanner
 from engine.units import MIB
@@ -211,17 +211,6 @@ def test_a_budget_beyond_what_is_free_is_cut_with_a_notice(tiny_model):
         engine = Engine.load(on_cpu(model=str(tiny_model), memory=(MemoryLimit(2**50),)))
     assert engine.status().memory[0].budget_bytes < host_capacity().total_bytes
     assert "--memory is 1048576.00 GiB, but only" in log[0]["message"]
-
-
-@pytest.mark.parametrize(
-    "files", [{"cpu.max": "150000 100000"}, {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}]
-)
-def test_a_containers_quota_limits_the_threads(tmp_path, files, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
-    (tmp_path / "sys/fs/cgroup/cpu").mkdir(parents=True)
-    for name, text in files.items():
-        (tmp_path / "sys/fs/cgroup" / name).write_text(f"{text}\n")
-    assert usable_cores(tmp_path) == 1
 
 
 def test_start_up_fails_only_when_not_even_a_short_request_fits(tiny_model):

@@ -3,8 +3,8 @@
 // A stage is the operations from one barrier (an Order of WAITS) to the next. Its items are divided into a contiguous
 // share for each thread, so that each thread reads its weights sequentially. A thread that finishes its own share takes
 // items from the others. A stage starts when all earlier items are done, whichever threads did them. So no thread waits
-// for another to arrive, and a thread that the system deschedules delays the rest only if it was in the middle of a
-// stage.
+// for another to arrive, and a thread that the system deschedules delays the rest only if it was in the middle of an
+// item. For the same reason the cores need not be equal: a slower one just takes fewer items.
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -14,8 +14,9 @@
 #include "program.h"
 
 enum {
-    SPIN_NS = 100 * 1000,    // Longer than most waits, unless the awaited thread has been descheduled.
-    LINGER_NS = 500 * 1000,  // Longer than the gap between two steps, so that decoding needs no wake-ups.
+    SPIN_NS = 100 * 1000,       // Longer than most waits, unless the awaited thread has been descheduled.
+    LINGER_NS = 500 * 1000,     // Longer than the gap between two steps, so that decoding needs no wake-ups.
+    SPINS_PER_CLOCK_READ = 64,  // Reading the clock is a system call on some virtual machines.
     TINY_ROWS = 8,
     STACK_BYTES = 1 << 20,
 };
@@ -48,9 +49,17 @@ struct Pool {
     Thread threads[];  // The first entry stands for the thread that calls pool_run.
 };
 
+// One operation and the range of its items.
 typedef struct {
-    const Op *ops, *ops_end;
+    const Op *op;
     int first_item, end_item;
+} Span;
+
+// A thread's own view of a stage. `current` is the operation of its last item, which is mostly that of the next too.
+typedef struct {
+    Span first, current;
+    const Op *ops_end;
+    int end_item;
 } Stage;
 
 static int64_t now_ns(void) {
@@ -67,12 +76,19 @@ static void relax(void) {
 #endif
 }
 
+// Spins for a short while, and returns whether `items` items are done.
+static bool spin_until_done(const Pool *pool, int items) {
+    for (int spin = 0; spin < SPINS_PER_CLOCK_READ; spin++, relax())
+        if (pool->done >= items) return true;
+    return false;
+}
+
 // Waits until `items` items are done, first spinning and then sleeping. It does not yield, because on a busy machine
 // that would give other processes a whole time slice at every stage.
 static void await_done(Pool *pool, int items) {
-    if (pool->done >= items) return;
-    for (int64_t deadline_ns = now_ns() + SPIN_NS; now_ns() < deadline_ns; relax())
-        if (pool->done >= items) return;
+    if (spin_until_done(pool, items)) return;
+    for (int64_t deadline_ns = now_ns() + SPIN_NS; now_ns() < deadline_ns;)
+        if (spin_until_done(pool, items)) return;
     pthread_mutex_lock(&pool->mutex);
     pool->sleepers++;
     while (pool->done < items) pthread_cond_wait(&pool->stage_ended, &pool->mutex);
@@ -80,8 +96,8 @@ static void await_done(Pool *pool, int items) {
     pthread_mutex_unlock(&pool->mutex);
 }
 
-static void report_done(Pool *pool, Stage stage, int items) {
-    if (!items || (pool->done += items) < stage.end_item || !pool->sleepers) return;
+static void report_done(Pool *pool, const Stage *stage, int items) {
+    if (!items || (pool->done += items) < stage->end_item || !pool->sleepers) return;
     pthread_mutex_lock(&pool->mutex);  // Once we hold the mutex, every counted sleeper is inside its wait.
     pthread_mutex_unlock(&pool->mutex);
     pthread_cond_broadcast(&pool->stage_ended);
@@ -91,28 +107,35 @@ static int items_of(const Pool *pool, const Op *op) {
     return op->order == FOLLOWS ? 0 : pool->kernels[op->kind].items(op, &pool->step);
 }
 
-static Stage stage_after(const Pool *pool, Stage last) {
-    Stage stage = {last.ops_end, last.ops_end, last.end_item, last.end_item};
-    do stage.end_item += items_of(pool, stage.ops_end++);
-    while (stage.ops_end < pool->ops_end && stage.ops_end->order != WAITS);
-    return stage;
+static Span span_of(const Pool *pool, const Op *op, int first_item) {
+    return (Span){op, first_item, first_item + items_of(pool, op)};
 }
 
-static int share_start(const Pool *pool, Stage stage, int share) {
-    int64_t items = stage.end_item - stage.first_item;
-    return stage.first_item + (items * share + pool->thread_count - 1) / pool->thread_count;
+static void next_stage(const Pool *pool, Stage *stage) {
+    stage->first = stage->current = span_of(pool, stage->ops_end++, stage->end_item);
+    stage->end_item = stage->first.end_item;
+    while (stage->ops_end < pool->ops_end && stage->ops_end->order != WAITS)
+        stage->end_item += items_of(pool, stage->ops_end++);
 }
 
-static void run_item(const Pool *pool, Stage stage, int item) {
-    const Op *op = stage.ops;
-    item -= stage.first_item;
-    for (int items; item >= (items = items_of(pool, op)); op++) item -= items;
-    do pool->kernels[op->kind].run(op, &pool->step, item);
-    while (++op < stage.ops_end && op->order == FOLLOWS);
+static int share_start(const Pool *pool, const Stage *stage, int share) {
+    int64_t items = stage->end_item - stage->first.first_item;
+    return stage->first.first_item + (items * share + pool->thread_count - 1) / pool->thread_count;
 }
 
-// Runs the unclaimed items of one share, and returns how many this thread claimed.
-static int drain_share(Pool *pool, Stage stage, int share) {
+static void run_item(const Pool *pool, Stage *stage, int item) {
+    Span *span = &stage->current;
+    if (item < span->first_item) *span = stage->first;
+    while (item >= span->end_item) *span = span_of(pool, span->op + 1, span->end_item);
+    const Op *op = span->op;
+    do pool->kernels[op->kind].run(op, &pool->step, item - span->first_item);
+    while (++op < stage->ops_end && op->order == FOLLOWS);
+}
+
+// Runs the unclaimed items of one share, and returns how many this thread claimed. It claims one at a time, so that a
+// slow thread never holds work that a faster one could start. An atomic addition would not do for that, because a
+// thread that is late could claim an item of the next stage.
+static int drain_share(Pool *pool, Stage *stage, int share) {
     int start = share_start(pool, stage, share), end = share_start(pool, stage, share + 1), done = 0;
     if (start == end) return 0;
     atomic_int *next_item = &pool->threads[share].next_item;
@@ -124,16 +147,15 @@ static int drain_share(Pool *pool, Stage stage, int share) {
     return done;
 }
 
-// Works through every stage of the program, and returns the program's total number of items.
+// Works through every stage of the program, and returns the program's total number of items. Looking at another
+// thread's share misses the cache, so a thread reports its items before it does that, and stops once all are done.
 static int work(Pool *pool, int thread) {
     Stage stage = {.ops_end = pool->ops};
     while (stage.ops_end < pool->ops_end) {
-        stage = stage_after(pool, stage);
-        await_done(pool, stage.first_item);
-        int done = 0;
-        for (int offset = 0; offset < pool->thread_count; offset++)
-            done += drain_share(pool, stage, (thread + offset) % pool->thread_count);
-        report_done(pool, stage, done);
+        next_stage(pool, &stage);
+        await_done(pool, stage.first.first_item);
+        for (int offset = 0; offset < pool->thread_count && pool->done < stage.end_item; offset++)
+            report_done(pool, &stage, drain_share(pool, &stage, (thread + offset) % pool->thread_count));
     }
     return stage.end_item;
 }

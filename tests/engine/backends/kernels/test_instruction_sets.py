@@ -12,13 +12,17 @@ from engine.backends.cpu.device import CpuDevice
 from engine.backends.oracle import OracleDevice
 from engine.files.blocks import BLOCK_TYPES, Q8_0
 from engine.models.experts import RoutedExperts
+from engine.programs import ops
 from engine.programs.activations import GELU, SILU
 from engine.programs.builder import Builder
 from engine.programs.operands import Extent, Format, Rows, Stack
 from testkit.arm import WITH_DOT_PRODUCT, WITHOUT_DOT_PRODUCT, ArmDevice
-from testkit.models.families import write_qwen
+from testkit.models.deepseek import write_deepseek
+from testkit.models.qwen import write_qwen
 from testkit.reader import logits_of, mean_divergence
-from testkit.workbench import Weights, chain, run_on
+from testkit.workbench import Weights, beside_oracle, chain, run_on
+from tests.support import deepseek_checks
+from tests.support.plain_deepseek import PlainDeepSeek
 
 AVAILABLE = abi.instruction_sets(abi.load_library())
 AVX2_FLAGS = {"avx2", "fma", "f16c"}
@@ -129,3 +133,21 @@ def test_neon_gives_a_model_the_oracles_logits_with_the_same_bits_in_any_chunks(
     whole = logits_of(path, ArmDevice(1), TOKENS)
     assert mean_divergence(whole, logits_of(path, OracleDevice(), TOKENS)) < 2e-4
     np.testing.assert_array_equal(logits_of(path, ArmDevice(3), TOKENS, 1), whole)
+
+
+@pytest.mark.arm
+def test_neon_computes_deepseeks_operations(tmp_path):
+    path, tokens = write_deepseek(tmp_path / "model.gguf"), deepseek_checks.TOKENS
+    whole = logits_of(path, ArmDevice(1), tokens)
+    np.testing.assert_allclose(whole, PlainDeepSeek(path).logits(tokens), atol=2e-3)
+    np.testing.assert_array_equal(deepseek_checks.logits_by_a_winding_road(path, ArmDevice(3)), whole)
+
+
+@pytest.mark.arm
+def test_neon_inserts_and_clamps_an_images_rows():
+    weights, batch, (image, x) = Weights(), chain([0] * 3), (Rows(Extent.ROWS, 50) for _ in range(2))
+    batch.rows[1] = batch.rows[1]._replace(image_row=0)
+    program = [ops.InsertImages(image, x), ops.Clamp(x, -0.5, 1.0, x)]
+    inputs = {rows: weights.normal(3, 50) for rows in (image, x)}
+    with closing(ArmDevice(1)) as device:
+        np.testing.assert_array_equal(*beside_oracle(device, None, program, inputs, batch))

@@ -1,5 +1,7 @@
 """The CPU's threads: when they wait for each other, and what they do meanwhile."""
 
+import ctypes
+import threading
 import time
 from collections import Counter
 from contextlib import closing
@@ -8,8 +10,10 @@ import numpy as np
 import psutil
 import pytest
 
+from engine.backends.cpu import abi
 from engine.backends.cpu.device import CpuDevice
 from engine.backends.cpu.lowering import Order, orders
+from engine.backends.records import Kind
 from engine.files import ModelFile
 from engine.files.blocks import F16, Q4_K, Q8_0
 from engine.models.model import Model
@@ -70,6 +74,48 @@ def test_panels_that_are_taken_together_give_the_bits_that_they_give_alone(block
         )
     for result in together:
         np.testing.assert_array_equal(result, alone[: len(result)])
+
+
+@pytest.mark.parametrize("slow_thread", ["caller", "worker"])
+def test_the_others_take_all_the_work_that_a_slow_thread_has_not_begun(slow_thread):
+    weights, step, x = Weights(), Builder(), Rows(Extent.ROWS, 64)
+    blocks = step.input_for(matrix := weights.matrix(Q8_0, 640, 64), x)
+    for each in (weights.matrix(Q8_0, 320, 64), matrix):  # They share a stage.
+        step.matmul(each, blocks)
+    inputs, batch = {x: weights.normal(9, 64)}, chain([0] * 9)
+
+    # A copy of the table of kernels, in which one thread stalls in its first matmul until every other item is done.
+    library, run_item = abi.load_library(), ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
+    table_type = ctypes.c_void_p * 2 * len(Kind)
+    table = table_type.from_buffer_copy(table_type.from_address(library.kernels_for(b"portable")))
+    count_items = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+    matmul_items, matmul = count_items(table[Kind.MATMUL][0]), run_item(table[Kind.MATMUL][1])
+    caller, items, finished = threading.get_ident(), {}, []
+    is_taken, has_stalled, others_done = threading.Lock(), threading.Event(), threading.Event()
+
+    @count_items
+    def noted_items(op, step):
+        return items.setdefault(op, matmul_items(op, step))
+
+    @run_item
+    def uneven_matmul(op, step, item):
+        is_slow = (threading.get_ident() == caller) == (slow_thread == "caller") and is_taken.acquire(blocking=False)
+        if is_slow:
+            has_stalled.set()
+        (others_done if is_slow else has_stalled).wait(30)
+        matmul(op, step, item)
+        finished.append((is_slow, op, item))
+        if len(finished) >= sum(items.values()) - 1:
+            others_done.set()
+
+    with closing(CpuDevice(1, "portable")) as device:
+        expected = run_on(device, weights, step.ops, inputs, batch)
+    table[Kind.MATMUL][:] = [ctypes.cast(each, ctypes.c_void_p) for each in (noted_items, uneven_matmul)]
+    library.kernels_for = lambda name: ctypes.addressof(table)
+    with closing(CpuDevice(3, "portable", library)) as device:
+        np.testing.assert_array_equal(run_on(device, weights, step.ops, inputs, batch), expected)
+    assert len(set(finished)) == sum(items.values()) >= 12  # So the slow thread's own share had several.
+    assert [is_slow for is_slow, *_ in finished] == [False] * (len(finished) - 1) + [True]
 
 
 def test_many_more_threads_than_cores_give_the_same_bits_and_then_all_sleep():
