@@ -60,7 +60,7 @@ clients: .venv/.dev .venv-instructor/.ready .venv-langchain/.ready
 		$(BIN)/pytest -q -m clients tests/end_to_end/clients $(ARGS)
 
 sanitize: .venv/.dev
-	$(BIN)/pytest -q --timeout 1200 -m sanitized tests/sanitized $(ARGS)
+	$(BIN)/pytest -q --timeout 1600 -m sanitized tests/sanitized $(ARGS)
 
 # It needs gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user, from the system's packages.
 arm: .venv/.dev

@@ -82,7 +82,7 @@ def test_the_others_take_all_the_work_that_a_slow_thread_has_not_begun(slow_thre
     blocks = step.input_for(matrix := weights.matrix(Q8_0, 640, 64), x)
     for each in (weights.matrix(Q8_0, 320, 64), matrix):  # They share a stage.
         step.matmul(each, blocks)
-    inputs, batch = {x: weights.normal(9, 64)}, chain([0] * 9)
+    inputs, batch = {x: weights.normal(16, 64)}, chain([0] * 16)
 
     # A copy of the table of kernels, in which one thread stalls in its first matmul until every other item is done.
     library, run_item = abi.load_library(), ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
