@@ -97,7 +97,7 @@ static void await_done(Pool *pool, int items) {
 }
 
 static void report_done(Pool *pool, const Stage *stage, int items) {
-    if (!items || (pool->done += items) < stage->end_item || !pool->sleepers) return;
+    if (!items || atomic_fetch_add(&pool->done, items) + items < stage->end_item || !pool->sleepers) return;
     pthread_mutex_lock(&pool->mutex);  // Once we hold the mutex, every counted sleeper is inside its wait.
     pthread_mutex_unlock(&pool->mutex);
     pthread_cond_broadcast(&pool->stage_ended);
