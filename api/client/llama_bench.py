@@ -101,7 +101,7 @@ class LlamaBench:
         layers, repeats = (ALL_LAYERS, max(repeats, REPEATS_ON_CARD)) if self.on_card else (0, repeats)
         options = {"-m": path, "-t": threads, "-p": prompts, "-n": outputs, "-ngl": layers, "-r": repeats}
         if self.on_card:
-            options["-sm"] = "none"  # Parkade, too, takes one.
+            options["-sm"] = "none"  # One card, as Parkade takes for a model that fits.
         for option, long_name in (("-ngl", "--n-gpu-layers"), ("-sm", "--split-mode")):
             if {option, long_name} & set(self.command):  # It would run with both values, and ours might not fit.
                 options.pop(option, None)

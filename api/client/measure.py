@@ -19,8 +19,8 @@ _WORDS = "Cars wait on the ramp while the attendant counts the free spaces on ea
 class Traffic:
     """The tokens that a server is timed on. By default they are a few ordinary words, and a greedy answer to them.
 
-    Those repeat, and so would reuse the same experts. With `vocabulary_size`, prompts and answers are instead random
-    tokens of the whole vocabulary, as llama-bench's are.
+    Such tokens repeat, so a model with experts would reuse the same few. With `vocabulary_size`, prompts and answers
+    are instead random tokens of the whole vocabulary, as llama-bench's are.
     """
 
     vocabulary_size: int | None = None

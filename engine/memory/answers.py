@@ -62,7 +62,7 @@ class OutputCharge:
 
 
 class SpareCharge:
-    """Counts host memory that an answer can do without, and so gets only while half of `--request-memory` is free.
+    """Counts host memory that an answer can do without. It is granted only if half of `--request-memory` stays free.
 
     It is not a part of the request's `Charge`, which ends when the client leaves, perhaps in the middle of a step.
     """

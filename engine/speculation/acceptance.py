@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 MIN_SCORE = 1e-4
 SHARED_RATE = 0.01  # The learning rate of the weights that all answers share.
-ANSWER_RATE = 0.05  # That of one answer's own bias, which has only a few dozen tokens to learn from.
+ANSWER_RATE = 0.05  # The learning rate of one answer's own bias, which has only a few dozen tokens to learn from.
 NEARLY_CERTAIN = 0.95
-FIRST_SURPRISES, FIRST_CERTAIN_TOKENS = 1.0, 30.0  # An answer starts as if it had had this record.
-KEPT_SHARE = 0.997  # Of that record, at each nearly certain token.
+FIRST_SURPRISES, FIRST_CERTAIN_TOKENS = 1.0, 30.0  # A prior: one miss in 30 nearly certain tokens.
+KEPT_SHARE = 0.997  # Those two counts decay by this factor at each nearly certain token.
 
 Scores = Mapping[int, float]  # A proposer's own probability for each token that it offers for one position.
 

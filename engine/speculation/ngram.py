@@ -47,7 +47,7 @@ def _lookup_for(job: Job) -> "Lookup | None":
 
 
 class _Copy(NamedTuple):
-    """How far the latest long match got: in the text that it copied (`source`), and in the copy (`end`)."""
+    """The latest long match: where it ended in the earlier text (`source`) and in the answer (`end`)."""
 
     source: int
     end: int
@@ -151,10 +151,10 @@ class Lookup:
 
 
 def _score(longest: int, agreeing: int, rival_length: int, disagreeing: int, resumed_length: int) -> float:
-    """Return a token's probability, from what speaks for it and against it.
+    """Estimate the probability that a token comes next, by logistic regression.
 
-    That is the longest of the matches that it follows and their number, the same for the other matches, and the length
-    of any copy that it would take up again.
+    The token follows `agreeing` matches, of up to `longest` tokens. Other tokens follow `disagreeing` matches, of up to
+    `rival_length`. `resumed_length` is the length of the broken copy that it would resume, or 0.
     """
     bias, for_longest, for_agreeing, for_rival, for_disagreeing, for_resumed = WEIGHTS
     log_odds = bias + for_longest * log1p(longest) + for_agreeing * log(agreeing) + for_resumed * log1p(resumed_length)

@@ -83,8 +83,8 @@ class Pace:
     def min_chance(self, streams: int, chances: Sequence[float], passes: int) -> float:
         """Return how likely a job's draft so far must be to be accepted, for drafting one more position to pay.
 
-        The draft took `passes` of the model, and `chances` has each of its tokens' chance. One more pass, and a row for
-        each of the `streams` jobs, must gain more tokens than their time is worth at the rate that the draft has now.
+        So far the model has run `passes` times, and `chances` has each draft token's chance. Another position costs a
+        pass, and a row for each of the `streams` jobs. It pays if it raises the expected tokens a second.
         """
         rows = streams * (1 + len(chances))
         tokens_per_s = (1 + sum(chances)) / (self.step_s(rows) + passes * self._pass_s)

@@ -16,7 +16,7 @@ class Candidate(NamedTuple):
     """A token that a proposer offers for one position, and the proposer's own probability for it (`score`)."""
 
     token: int
-    score: float  # The proposer's own probability, above 0 and up to 1.
+    score: float  # Above 0 and up to 1.
 
 
 @dataclass(eq=False)
@@ -42,9 +42,9 @@ class Proposal:
     branches: bool = False
     after: Callable[[int, int], Sequence[Candidate]] | None = None
     lookup: Callable[[Path], Sequence[Candidate]] | None = None
-    passes: int = 0  # Of a draft model that takes several.
+    passes: int = 0  # How many times the draft model ran, if it drafts one position after another.
     _lookup_scores: dict[Path, Scores] = field(default_factory=dict)
-    _path_chances: list[float] = field(default_factory=list)  # Of `best_path`, as far as each of its tokens.
+    _path_chances: list[float] = field(default_factory=list)  # The chance of each prefix of `best_path`.
 
     @property
     def best_path(self) -> list[int]:
@@ -69,7 +69,7 @@ class Proposal:
     def add_level(self, candidates: Sequence[Candidate]) -> None:
         """Append a draft model's candidates for the position after `best_path`, with the likeliest one first.
 
-        That need not be the one with the best score, since the lookup and the sampler's noise have a say.
+        That need not be the one with the best score, since a chance also depends on the lookup and on sampling noise.
         """
         path = tuple(self.best_path)
         self.levels.append(candidates)
@@ -82,7 +82,7 @@ class Proposal:
         return self.acceptance.chances(*self._scores(path))
 
     def likeliest_path(self, start: Path, min_chance: float, max_tokens: int) -> list[int]:
-        """Return the likeliest token after `start`, then after that, and so on while all together have `min_chance`."""
+        """Follow the likeliest tokens from `start`, for as long as the chance of them all is at least `min_chance`."""
         path, chance = list[int](), 1.0
         while len(path) < max_tokens and (chances := self.chances((*start, *path))):
             token = max(chances, key=chances.__getitem__)
@@ -92,7 +92,7 @@ class Proposal:
         return path
 
     def learn(self, tokens: Sequence[int]) -> None:
-        """Update `acceptance` by comparing the candidates along the target's `tokens`, verified or not, with those."""
+        """Update `acceptance` with each of the target's new `tokens`, and the candidates that were offered for it."""
         for depth, token in enumerate(tokens):
             self.acceptance.learn(*self._scores(tuple(tokens[:depth])), token)
 

@@ -1,8 +1,8 @@
 """Adjusts a proposer's scores by a request's sampling settings, so that it guesses what the sampler will pick.
 
 The sampler picks the token with the largest `logit + temperature * noise`, and its noise is known in advance (see
-backends/draws.py). A proposer's log-probabilities stand in for the target's logits. The softmax of the sums is then to
-a sampled answer what the proposer's plain probabilities are to a greedy one.
+backends/draws.py). A proposer's log-probabilities stand in for the target's logits, and get the same noise. Their
+softmax then estimates how likely each token is to be the one picked.
 """
 
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from engine.scheduling.job import Job
 from engine.speculation.acceptance import MIN_SCORE, Scores
 
 MAX_LOG_ODDS = 700  # A bias may be larger, and would overflow the exponential.
-UNLISTED_NOISE = 1.0  # What the tokens that a proposer does not list are taken to draw, all together.
-SURE_SCORE = 0.99  # A lone token this likely, as deep in a copy, is not worth the time that its noise takes.
+UNLISTED_NOISE = 1.0  # The noise assumed for the tokens that a proposer does not list, which count as one.
+SURE_SCORE = 0.99  # Noise is not computed for a token this likely, since it would seldom change the pick.
 
 
 def as_sampled(job: Job, path: Sequence[int], scores: Scores) -> Scores:
@@ -55,7 +55,7 @@ def as_sampled(job: Job, path: Sequence[int], scores: Scores) -> Scores:
 def _kept_by_filters(job: Job, logits: Scores, unlisted: float) -> list[int]:
     """Return the tokens that top_k, top_p and min_p would keep if these were the target's logits.
 
-    The others are still offered, since the target may well keep them, but no lucky draw promotes them.
+    The others are still offered, since the target may well keep them, but they get no noise.
     """
     how, ranked = job.sampling, sorted(logits, key=logits.__getitem__, reverse=True)
     most = max(logits[ranked[0]], unlisted)

@@ -1,4 +1,4 @@
-"""Drafts with a separate small model, which takes one pass for each position, unless the lookup foresees it."""
+"""Drafts with a separate small model: one pass for each position, or for several if it agrees with the lookup."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile, zip_longest
@@ -10,7 +10,7 @@ from engine.speculation.model_proposer import ModelProposer
 from engine.speculation.proposal import Proposal
 
 MAX_BACKLOG_TOKENS = 1024  # A draft that has missed more would spend most of an answer catching up.
-MIN_GUESS_CHANCE = 0.15  # A row costs the draft model far less than a pass, so even a long shot is worth one.
+MIN_GUESS_CHANCE = 0.15  # A lookup token this likely is checked, since an extra row costs far less than a pass.
 MAX_IDLE_TOKENS = 256  # How far it may fall behind while the lookup does the drafting.
 
 
@@ -66,7 +66,10 @@ class SmallProposer(ModelProposer[SmallDraft]):
         return grown
 
     def _guess(self, proposal: Proposal, max_tokens: int) -> list[int]:
-        """Return the lookup's likely tokens after the best path. Recurrent state could not be rid of wrong ones."""
+        """Return the lookup's likely tokens after the best path, for the model to check.
+
+        A recurrent model gets none, because a wrong one could not be taken back out of its state.
+        """
         if self._draft.is_recurrent:
             return []
         max_tokens = min(max_tokens, proposal.max_levels - len(proposal.levels) - 1)

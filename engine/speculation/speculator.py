@@ -19,10 +19,10 @@ from engine.speculation.proposal import Proposal, Proposer
 from engine.speculation.tree import Node, Tree, accepted_count, ranked_nodes
 from statemachine import State
 
-MAX_LOSS_STEPS = 3  # The time, in plain steps, that a draft model may lately have lost before it is paused.
-KEPT_CREDIT = 0.98
+MAX_LOSS_STEPS = 3  # A draft model is paused once it has lately wasted the time of this many steps without drafts.
+KEPT_CREDIT = 0.98  # How much of the running total of time saved is left after each step.
 FIRST_PAUSE_STEPS, LONGEST_PAUSE_STEPS = 16, 256
-COPYING_CHANCE = 0.5  # If even the last token of a full step is this likely, the text is taken to be a copy.
+COPYING_CHANCE = 0.5  # If a full width of the lookup's tokens are each this likely, the text is taken to be a copy.
 SURE_TOKENS, SURE_CHANCE = 4, 0.8  # The draft model is skipped if this many of the lookup's tokens are this likely.
 
 Arguments = TypeVarTuple("Arguments")
@@ -63,7 +63,7 @@ class _Record:
 class Speculator:
     """Asks the proposers for draft tokens before a step, and learns from the results after it.
 
-    There may be two: the lookup, which is free, and a draft model. Their tokens compete for the same rows.
+    There may be two: the lookup, which runs no model, and a draft model. Their tokens compete for the same rows.
     """
 
     def __init__(self, proposers: Sequence[Proposer], pace: Pace, clock_s: Callable[[], float], log_error: Log) -> None:
@@ -133,11 +133,21 @@ class Speculator:
                 self._record(proposal.job).add_step(self._model, saved_steps)
 
     def _look_up(self, lookup: Proposer, step: Step, widths: Mapping[Job, int]) -> None:
-        """Let the lookup propose, and choose the step's tokens. A job whose copy fills the step asks for wider ones."""
+        """Let the lookup propose, and choose the step's tokens."""
         lookup.propose(self._unpaused(lookup), step)
         self._nodes = self._worth_verifying(step, widths)
-        if len(self._nodes) == step.width and self._nodes[-1].chance >= COPYING_CHANCE:
-            self._nodes[-1].job.widen(COPYING_WIDTH)
+        self._widen_copies(step.width)
+
+    def _widen_copies(self, step_width: int) -> None:
+        """Raise the width of each job whose likely tokens fill its own width, or have the most rows of a full step.
+
+        A job is left alone if memory has not granted the width that it asks for already.
+        """
+        counts = Counter(node.job for node in self._nodes if node.chance >= COPYING_CHANCE)
+        for job, count in counts.items():
+            leads_full_step = counts.total() == step_width and count == max(counts.values())
+            if count == job.draft.requested_width or (leads_full_step and step_width >= job.draft.requested_width):
+                job.widen(COPYING_WIDTH)
 
     def _run_model(self, model: Proposer, step: Step, widths: Mapping[Job, int]) -> None:
         """Let the draft model propose for the oldest few jobs that need it, and choose the step's tokens again."""
@@ -150,7 +160,7 @@ class Speculator:
 
     def _saved_steps(self, streams: int, tokens: Mapping[Job, Sequence[int]], rows: int, seconds: float) -> float:
         """Return the time, in plain steps, that the draft model saved in a step, compared with the lookup alone."""
-        seconds = min(seconds, 2 * self._pace.step_s(rows))  # Anything longer is noise from the machine.
+        seconds = min(seconds, 2 * self._pace.step_s(rows))  # Anything longer was probably held up by other programs.
         extra_s = seconds + self._drafting_s - self._pace.step_s(streams + len(self._lookup_nodes))
         extra_tokens = sum(len(new) - 1 - accepted_count(self._lookup_nodes, job, new) for job, new in tokens.items())
         return extra_tokens / streams - self._pace.delay_weight * extra_s / self._pace.step_s(streams)

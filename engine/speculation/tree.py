@@ -20,8 +20,8 @@ class Node(NamedTuple):
 
     job: Job
     token: int
-    parent: int  # Its place in the ranking, or ROOT.
-    chance: float  # That it and all its ancestors are accepted.
+    parent: int
+    chance: float
 
 
 def ranked_nodes(proposals: Sequence[Proposal], widths: Mapping[Job, int], total: int) -> Iterator[Node]:
@@ -50,7 +50,7 @@ def ranked_nodes(proposals: Sequence[Proposal], widths: Mapping[Job, int], total
 
 
 def accepted_count(nodes: Sequence[Node], job: Job, tokens: Sequence[int]) -> int:
-    """Return how many of `tokens`, from the first, are a path of the job's `nodes`."""
+    """Return how many draft tokens the job would have had accepted from `nodes`, given the target's `tokens`."""
     parent, depth = ROOT, 0
     for place, node in enumerate(nodes):
         if node.job is job and node.parent == parent and depth < len(tokens) and node.token == tokens[depth]:

@@ -117,3 +117,22 @@ def test_a_lone_candidate_is_scored_as_it_is_beside_a_hopeless_one(temperature, 
     job = SimpleNamespace(sampling=how, seed=3, length=50, output_counts=Counter({9: 2}))
     alone, beside = (sampled_scores.as_sampled(job, (9, 4), scores) for scores in ({9: 0.8}, {9: 0.8, 1: 1e-15}))
     assert alone[9] == pytest.approx(beside[9]) and alone[9] != 0.8
+
+
+@pytest.mark.parametrize("neighbours_budget", [15, 100])
+def test_a_copy_widens_whatever_its_neighbour_asks_for(files, cpu, neighbours_budget):
+    with Rig(files["dense"], cpu) as rig:
+        copying = rig.submit([9] * 40, 100, REPEATING)
+        rig.submit([9] * 40, 100, REPEATING, draft_budget=neighbours_budget)
+        for _ in range(3):
+            rig.turn()
+    assert copying.draft.requested_width == 63
+
+
+def test_a_copy_does_not_ask_for_more_width_while_memory_denies_it_the_usual(files, cpu):
+    with Rig(files["hybrid"], cpu) as rig:
+        job = rig.submit([9] * 40, 20, REPEATING)
+        rig.turn()
+        squeeze(rig, 0.5)
+        rig.finish()
+    assert job.draft.accepted and job.draft.granted_width < job.draft.requested_width == 15
