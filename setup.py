@@ -25,7 +25,7 @@ class BuildKernels(build_ext):
         super().build_extension(extension)
 
     def _assembles(self, instruction):
-        command = [*self.compiler.compiler_so, "-c", "-x", "c", "-", "-o", os.devnull]
+        command = [*self.compiler.compiler_so, "-fno-lto", "-c", "-x", "c", "-", "-o", os.devnull]
         try:
             probe = subprocess.run(command, input=f'__asm__("{instruction}");', capture_output=True, text=True)
         except OSError:  # There is no compiler, which setuptools goes on to report.
