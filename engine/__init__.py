@@ -26,6 +26,7 @@ from engine.protocol.request import (
 )
 from engine.serving.status import Status
 from engine.settings import (
+    DRAFT_WORDS,
     MAX_TAIL_TOKENS,
     MOST_DRAFT_TOKENS,
     CacheTypeName,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from engine.serving.service import Engine
 
 __all__ = [
+    "DRAFT_WORDS",
     "MAX_TAIL_TOKENS",
     "MOST_DRAFT_TOKENS",
     "BadRequest",

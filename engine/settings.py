@@ -11,7 +11,7 @@ CacheTypeName = Literal[
     "f16", "q8_0", "q4_0", "tq3_0", "kvarn2", "kvarn3", "kvarn4", "kvarn5", "kvarn6", "kvarn7", "kvarn8"
 ]
 Pooling = Literal["mean", "cls", "last", "rank"]
-NGRAM, MTP = "ngram", "mtp"
+AUTO, NGRAM, MTP = DRAFT_WORDS = "auto", "ngram", "mtp"
 MOST_DRAFT_TOKENS = 255
 USUAL_WIDTH, COPYING_WIDTH = 15, 63  # With the last sampled token, these make 16 and 64 rows.
 MAX_TAIL_TOKENS = 2**20
@@ -77,7 +77,7 @@ class EngineSettings:
     cpu_moe: bool = False  # The routed experts of all layers stay on the host.
     no_op_offload: bool = False  # The host's experts are never streamed to a card.
     no_expert_cache: bool = False
-    draft: str = NGRAM  # NGRAM, MTP, or a draft model in any form that `model` accepts.
+    draft: str = AUTO  # One of DRAFT_WORDS, or a draft model in any form that `model` accepts.
     no_draft: bool = False
     no_lookup: bool = False  # A draft model runs without the lookup beside it.
     budget: int | None = None  # The most draft tokens in a step. By default USUAL_WIDTH, and COPYING_WIDTH for a copy.
@@ -123,7 +123,13 @@ class EngineSettings:
 
     @property
     def has_draft_model(self) -> bool:
-        return self.speculates and self.draft != NGRAM
+        """Whether a draft model is asked for."""
+        return self.speculates and self.draft not in (AUTO, NGRAM)
+
+    @property
+    def chooses_draft(self) -> bool:
+        """Whether the file's own MTP block may be used unasked. It is not if drafts are meant for another device."""
+        return self.speculates and (self.draft, self.draft_device, self.draft_gpu) == (AUTO, "auto", None)
 
     @property
     def chunk_tokens(self) -> int:

@@ -73,7 +73,7 @@ class Coach(Proposer):
 class Rig:
     def __init__(self, target, *devices, placement=None, coach=None, pace=None, **settings):
         """`coach` is given the last proposer, and returns another. A draft model needs `no_lookup=False` to mix."""
-        defaults = {"no_prefix_cache": True, "no_lookup": settings.get("draft", NGRAM) != NGRAM}
+        defaults = {"no_prefix_cache": True, "draft": NGRAM, "no_lookup": settings.get("draft", NGRAM) != NGRAM}
         self.settings = EngineSettings(model=str(target), **defaults | settings)
         self.model, self.trace, self.promised, self.now_s = open_model(self.settings), [], False, 0.0
         partition = Partition(self.model, (placement or Split()).site_of)

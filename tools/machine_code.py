@@ -41,6 +41,7 @@ def intended(kernel, target):
         "product_mma": {"int8 mma", "16-byte load", copy},
         "product_tiled": {"int8 mma", "16-byte load", copy},
         "expert_product": {"int8 mma", "16-byte load"} if is_quantised else set(),
+        "product_masked": set() if re.search(r"<B?F\d+>", kernel) else {"int8 mma", "16-byte load", copy},
         "product_thin": {"16-byte load"} if "<F32" in kernel else set(),
         "attend_vectors": {"f16 mma", "ldmatrix", copy},
         "select_entries": {"f16 mma", "16-byte load"},

@@ -79,6 +79,8 @@ def _show_several(result: SharedPlan) -> None:
 def _show(result: Plan) -> None:
     print_items({f"{phase.state} on {phase.device}": phase.items for phase in result.phases})
     print(f"Placement: {result.placement}.")
+    if result.draft != "none":
+        print(f"Draft: {result.draft}.")
     if result.fits and not result.max_tokens_granted:  # The model embeds or reranks.
         print(
             f"Fits: an input of {result.prompt_tokens:,} tokens peaks at {_peaks(result)}.\n"

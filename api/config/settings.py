@@ -14,6 +14,7 @@ from api import ranges
 from api.config import values
 from api.config.arguments import Flag
 from engine import (
+    DRAFT_WORDS,
     MAX_TAIL_TOKENS,
     MOST_DRAFT_TOKENS,
     CacheTypeName,
@@ -120,7 +121,7 @@ def _tensor_overrides(text: str) -> tuple[TensorOverride, ...]:
 
 
 def _draft(text: str) -> str:
-    return word if (word := text.strip().lower()) in ("ngram", "mtp") else values.path(text)
+    return word if (word := text.strip().lower()) in DRAFT_WORDS else values.path(text)
 
 
 def _request_memory(text: str) -> int:
@@ -275,7 +276,8 @@ FLAGS = (
     Flag("--no-expert-cache", "", values.switch, "Do not cache the host's most used experts in a card's spare memory"),
 
     Flag("--draft", "DRAFT", _draft,
-         "The source of draft tokens for speculative decoding: `ngram`, `mtp`, or a model named as MODEL is", "ngram"),
+         "The source of draft tokens: `ngram`, `mtp`, a model named as MODEL is, or `auto`, which is `mtp` if the file "
+         "has that block and memory allows, and otherwise `ngram`", "auto"),
     Flag("--no-draft", "", values.switch, "Turn speculative decoding off, and load no draft model"),
     Flag("--no-lookup", "", values.switch, "Draft with the draft model alone, without the n-gram lookup beside it"),
     Flag("--budget", "N", values.count(0, MOST_DRAFT_TOKENS),

@@ -17,6 +17,7 @@ from api.config.spelling_kinds import Ignored
 from api.config.spellings import HUB_FILE_FLAGS, SPELLINGS, translate_all
 from api.config.typos import suggestion
 from api.errors import UsageError
+from engine import DRAFT_WORDS
 
 _KNOWN = what_each_takes([CONFIG, *FLAGS]) | {name: entry.takes for name, entry in SPELLINGS.items()}
 _KNOWN |= dict.fromkeys(HUB_FILE_FLAGS, Takes.VALUE)
@@ -90,7 +91,7 @@ def _from_file(file: Path, keys: Mapping[str, Any], notices: list[str], within: 
     """Read the top level of a TOML file, or one model's table, taking relative paths from the file's folder."""
 
     def resolved(key: str, path: str) -> str:
-        is_name = path.startswith("hf:") or (key == "draft" and path in ("ngram", "mtp"))
+        is_name = path.startswith("hf:") or (key == "draft" and path in DRAFT_WORDS)
         return path if is_name else str(file.parent / path)
 
     values = _read(_keys(f"{file}{within}", keys), notices)

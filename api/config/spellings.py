@@ -16,6 +16,7 @@ from api.errors import UsageError
 
 _SWITCH = Takes.NOTHING
 _SPEC_TYPES = {"none": ("--no-draft", ""), "mtp": ("--draft", "mtp"), "draft-mtp": ("--draft", "mtp")}
+_NGRAM_TYPES = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
 _LOADING = "Parkade decides how weights are loaded"
 _ALWAYS = "Parkade always works this way"
 _SELF_CONTAINED = "Parkade is a single long-running process"
@@ -154,8 +155,9 @@ TABLE: tuple[Alias | Ignored | Lacking, ...] = (
     Ignored("-e --escape --no-escape", "no flag takes a prompt", _SWITCH),
     Ignored("--models-max --models-memory-margin", "--memory decides how many models stay resident"),
     Ignored("--models-autoload --no-models-autoload", "a model is loaded whenever a request names it", _SWITCH),
-    Ignored("--spec-type", "the kind of a draft is read from its file", unless=_SPEC_TYPES),
-    Ignored("--spec-default", "n-gram drafts are on by default", _SWITCH),
+    Ignored("--spec-type", "the kind of a draft is read from its file",
+            unless=_SPEC_TYPES),
+    Ignored("--spec-default", "speculation is on by default", _SWITCH),
     Ignored("--spec-draft-n-min --spec-draft-p-min --spec-draft-p-split --draft-min --draft-n-min --draft-p-min "
             "--draft-p-split", "Parkade measures which width is fastest"),
     Ignored("--spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match --spec-ngram-simple-size-n "
@@ -255,11 +257,14 @@ def translate_all(givens: Sequence[Given], notices: list[str]) -> list[Given]:
     Our own flags pass unchanged. An ignored flag adds a line to `notices`, and an unsupported one raises UsageError.
     """
     ours: list[Given] = []
+    kinds: list[Given] = []  # They go first, so that a draft's file wins: Gemma 4's assistant comes with `draft-mtp`.
     for given in givens:
-        entry = SPELLINGS.get(given.name)
-        if translated := entry.translate(given, notices) if entry else given:
-            ours.append(_with_our_value(translated, notices))
-    return _with_hub_file(ours)
+        entry, is_type = SPELLINGS.get(given.name), given.name == "--spec-type"
+        if is_type and all(each.strip() in _NGRAM_TYPES for each in given.text.lower().split(",")):
+            kinds.append(Given("--draft", "ngram", given.where))
+        elif translated := entry.translate(given, notices) if entry else given:
+            (kinds if is_type else ours).append(_with_our_value(translated, notices))
+    return _with_hub_file([*kinds, *ours])
 
 
 def _with_our_value(given: Given, notices: list[str]) -> Given:

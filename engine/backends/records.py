@@ -23,7 +23,7 @@ class Kind(IntEnum):
     SLICE, CONCATENATE, PROJECT_STREAMS, COLLAPSE_STREAMS, UPDATE_STREAMS, ROUTE_BY_SOFTPLUS = range(27, 33)
     STORE_VECTORS, COMPRESS, STORE_ENTRIES, SELECT_ENTRIES, ATTEND_VECTORS, CODE_TILES = range(33, 39)
     LAYER_NORM, ACTIVATE, INSERT_IMAGES, CLAMP = range(39, 43)
-    CONVOLVE_BLOCK, MAP_TOKENS, SCORE_PAIRS = range(43, 46)
+    CONVOLVE_BLOCK, MAP_TOKENS, SCORE_PAIRS, MASKED_MATMUL = range(43, 47)
 
 
 class Operand(ctypes.Structure):
@@ -174,6 +174,8 @@ def record(program: Program, op: ops.Op) -> Op:
         case ops.MatMul():
             type_id, terms = op.weight.type.gguf_id, op.x.terms
             return make(Kind.MATMUL, op.x, op.bias, op.weight, type=type_id, terms=terms, accumulate=op.accumulate)
+        case ops.MaskedMatMul():
+            return make(Kind.MASKED_MATMUL, op.x, op.bias, op.weight, type=op.weight.type.gguf_id, terms=1)
         case ops.Rope():
             return make(Kind.ROPE, op.angles, head_dim=op.head_dim)
         case ops.StoreKV():

@@ -1,9 +1,9 @@
 """Builds the engine's bookkeeping from a model's header, for both serving and planning. It touches no device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from engine.backends.choice import Choice
+from engine.loading.default_draft import why_not_mtp
 from engine.loading.placement import Placement, Placer, new_ledger
 from engine.loading.shared import SharedDevices
 from engine.memory.budget import Budget
@@ -41,15 +41,15 @@ class Assembly:
         host_budget_bytes: int = 0,
         host: Ledger | None = None,
         drafter: ScoringModel | None = None,
-        dropped_draft: bool = False,
+        why_no_draft: str | None = None,
     ) -> None:
         """Build the prefix cache, the scheduler and its helpers around `pools`, which has one pool for each site.
 
         If no pool is on the host, the cache uses `host`, or else a new ledger of `host_budget_bytes`. `alternatives`
-        says what other settings would fit, for the advice in refusals. `dropped_draft` means that a draft model was
-        asked for but never fits.
+        says what other settings would fit, for the advice in refusals. `why_no_draft` is the notice for a draft
+        model that was left out.
         """
-        self.model, self.partition, self.pools, self.dropped_draft = partition.model, partition, pools, dropped_draft
+        self.model, self.partition, self.pools, self._why_no_draft = partition.model, partition, pools, why_no_draft
         main, draft = pools[MAIN], self.model.draft
         self.scoring = ScoringPool(main.ledger, drafter, main.footprint) if drafter else None
         self.encoding = EncodingPool(main.ledger, self.model.encoder, main.footprint) if self.model.encoder else None
@@ -114,22 +114,24 @@ class Assembly:
         for pool in filter(None, (self.scoring, self.encoding)):
             pool.release_weights()
 
+    def draft_kind(self, settings: EngineSettings) -> str:
+        """Return what drafts are made by, for display: the kind of the draft model, or else `ngram` or `none`."""
+        if self.model.draft:
+            return self.model.draft.kind
+        return NGRAM if settings.speculates and not (self.model.pooling or settings.no_lookup) else "none"
+
     def draft_limit(self) -> tuple[int, str] | None:
         """Return the context length beyond which the draft model no longer fits, and advice on how to raise it.
 
         Return None if there is no draft model, or if it fits beside every prompt that fits. The length is 0 for a draft
-        model that was dropped because it never fits.
+        model that was left out.
         """
-        depth_tokens = self.planner.draft_depth_tokens() if self.model.draft else 0
-        if self.dropped_draft:
-            fate = "never fits, so n-grams take its place"
-        elif self.model.draft and depth_tokens < min(self.arrival.max_ctx, self.arrival.capacity_tokens):
-            fate = f"is parked beyond {depth_tokens:,} tokens"
-        else:
+        if not self.model.draft:
+            return (0, self._why_no_draft) if self._why_no_draft else None
+        depth_tokens = self.planner.draft_depth_tokens()
+        if depth_tokens >= min(self.arrival.max_ctx, self.arrival.capacity_tokens):
             return None
-        caches = "" if self.model.kv_config.is_quantised else "--cache-type-k and --cache-type-v q8_0, "
-        remedies = f"{caches}a smaller draft, another --draft-device, or where more is free, a larger --memory"
-        return depth_tokens, f"the draft {fate}; to change that, use {remedies}"
+        return depth_tokens, _draft_advice(self.model, f"is parked beyond {depth_tokens:,} tokens")
 
 
 def assemble(
@@ -145,8 +147,9 @@ def assemble(
     """Place the model on the devices, and return the placement and the model's Assembly.
 
     The target is placed as if it had no draft, because a different placement could give different tokens. A draft model
-    that never fits is replaced by n-gram drafting. `budget_for` gives a device's budget, the same each time. With
-    `shared`, the server has other models. This one is still placed as if it were alone, and for the same reason.
+    that never fits is replaced by n-gram drafting, and so is an MTP block that was not asked for and costs too much.
+    `budget_for` gives a device's budget, the same each time. With `shared`, the server has other models. This one is
+    still placed as if it were alone, and for the same reason.
     """
     ledger_for = shared.account if shared else new_ledger
     alone = Model(model.file, model.kv_config, encoder=model.encoder) if model.draft else model
@@ -154,7 +157,9 @@ def assemble(
     undrafted = placer.place()
     max_ctx = settings.max_ctx if isinstance(settings.max_ctx, int) else model.context_tokens
 
-    def put_together(chosen: Model, placement: Placement, settings: EngineSettings) -> tuple[Placement, Assembly]:
+    def put_together(
+        chosen: Model, placement: Placement, why_no_draft: str | None = None
+    ) -> tuple[Placement, Assembly]:
         partition = placer.partition_of(chosen, placement)
         pools = placer.pools_for(partition, placement, ledger_for)
         if shared:
@@ -179,14 +184,26 @@ def assemble(
             alternatives=alternatives,
             host=ledger_for(budget_for("cpu")),
             drafter=drafter,
-            dropped_draft=chosen is not model,
+            why_no_draft=why_no_draft,
         )
 
-    if model.draft:
-        drafted = put_together(model, undrafted.with_draft_on(choice.draft_device), settings)
-        if drafted[1].planner.draft_depth_tokens():
-            return drafted
-    return put_together(alone, undrafted, replace(settings, draft=NGRAM))
+    if not model.draft:
+        return put_together(alone, undrafted)
+    placement, drafted = put_together(model, undrafted.with_draft_on(choice.draft_device))
+    depth_tokens = drafted.planner.draft_depth_tokens()
+    if settings.chooses_draft:
+        lengths = {"plain_tokens": placer.capacity_tokens(undrafted), "drafted_tokens": drafted.arrival.capacity_tokens}
+        if why := why_not_mtp(alone, undrafted, settings, depth_tokens=depth_tokens, **lengths):
+            return put_together(alone, undrafted, f"the file's MTP block is not used, since {why}; see --draft mtp")
+    if not depth_tokens:
+        return put_together(alone, undrafted, _draft_advice(model, "never fits, so n-grams take its place"))
+    return placement, drafted
+
+
+def _draft_advice(model: Model, fate: str) -> str:
+    caches = "" if model.kv_config.is_quantised else "--cache-type-k and --cache-type-v q8_0, "
+    remedies = f"{caches}a smaller draft, another --draft-device, or where more is free, a larger --memory"
+    return f"the draft {fate}; to change that, use {remedies}"
 
 
 def _cache_limit_bytes(settings: EngineSettings, host: Ledger) -> int | None:

@@ -47,6 +47,7 @@ class Plan:
     budget_bytes: int
     peak_bytes: int
     max_prompt_tokens: int
+    draft: str  # What drafts are made by: the kind of the draft model, or else `ngram` or `none`.
     draft_width: int = 0  # The fewest draft tokens that memory allows in any step.
     draft_depth_tokens: int | None = None  # The length beyond which a draft model is parked, if within the limits.
     draft_advice: str | None = None
@@ -127,6 +128,7 @@ def plan_of(
         fits=refusal is None,
         budget_bytes=assembly.pools[MAIN].ledger.budget_bytes,
         peak_bytes=max(sum(phase.items.values()) for phase in phases if phase.device == main_device),
+        draft=assembly.draft_kind(settings),
         draft_width=width,
         draft_depth_tokens=depth_tokens,
         draft_advice=advice,

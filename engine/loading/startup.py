@@ -30,7 +30,7 @@ from engine.models.model import Model, open_model
 from engine.models.partition import MAIN, Partition
 from engine.programs.program import Program, Purpose, Shape
 from engine.scheduling.remedies import memory_flag
-from engine.settings import NGRAM, EngineSettings
+from engine.settings import EngineSettings
 from engine.text import Tokenizer
 from engine.units import format_bytes
 
@@ -224,14 +224,13 @@ def announce(prepared: Prepared, name: str) -> None:
     sites = sorted({MAIN, *prepared.placement.sites})
     shown = [site for site in sites if site == MAIN or prepared.placement.devices[site] != "cpu"]
     max_ctx, max_prompt_tokens = assembly.arrival.max_ctx, assembly.arrival.max_prompt_tokens()
-    drafts = settings.speculates and not assembly.model.pooling
     log.info(
         "loaded",
         model=name,
         device=" + ".join(prepared.devices[site].description for site in shown),
         why=prepared.choice.reason,
         placement=prepared.placement.describe(assembly.model),
-        draft=assembly.model.draft.kind if assembly.model.draft else NGRAM if drafts else "none",
+        draft=assembly.draft_kind(settings),
         **({"images": assembly.model.encoder.file.path.name} if assembly.model.encoder else {}),
         weights=" + ".join(format_bytes(assembly.pools[site].tensor_bytes) for site in shown),
         budget=" + ".join(format_bytes(assembly.pools[site].ledger.budget_bytes) for site in shown),

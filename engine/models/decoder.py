@@ -70,9 +70,12 @@ class OutputHead:
         # The input is quantised in two terms. With one, this matmul would cause a third of the model's rounding error.
         return self.logits(step, self.norm(step, x), terms=2)
 
-    def logits(self, step: Builder, normed: Rows, terms: int = 1) -> Rows:
-        """Record the logits of hidden states that are already normed, and are quantised to `terms` bytes a value."""
-        logits = self.output(step, normed, terms=terms)
+    def logits(self, step: Builder, normed: Rows, terms: int = 1, *, is_masked: bool = False) -> Rows:
+        """Record the logits of hidden states that are already normed, and are quantised to `terms` bytes a value.
+
+        If `is_masked`, only those that each row's mask in the batch allows are computed, from one byte a value.
+        """
+        logits = self.output.masked(step, normed) if is_masked else self.output(step, normed, terms=terms)
         if self.scale:
             step.scale(logits, self.scale)
         return step.soft_cap(logits, self.cap) if self.cap else logits

@@ -104,6 +104,21 @@ class GemmaLayer:
     output_scale: Vector | None
     experts: ExpertBranch | None
 
+    @classmethod
+    def take(cls, layout: ModelLayout, index: int, attention: Attention, per_layer_width: int = 0) -> Self:
+        """Claim the rest of a layer whose attention has been claimed."""
+        block = f"blk.{index}"
+        return cls(
+            RMSNorm.take(layout, f"{block}.attn_norm"),
+            PostNormed(attention, RMSNorm.take(layout, f"{block}.post_attention_norm")),
+            RMSNorm.take(layout, f"{block}.ffn_norm"),
+            GatedMLP.take(layout, index, GELU),
+            RMSNorm.take(layout, f"{block}.post_ffw_norm"),
+            PerLayerInput.take(layout, index, per_layer_width) if per_layer_width else None,
+            layout.optional_vector(f"{block}.layer_output_scale.weight", 1),
+            ExpertBranch.take(layout, index) if layout.has(f"{block}.ffn_gate_inp.weight") else None,
+        )
+
     def __call__(self, step: Builder, x: Rows) -> None:
         self.attention(step, self.attention_norm(step, x), add_to=x)
         y = self.mlp(step, self.mlp_norm(step, x))
@@ -114,15 +129,21 @@ class GemmaLayer:
             step.scale(x, weight=self.output_scale)
 
 
+def take_ropes(layout: ModelLayout) -> list[tuple[int, RotaryEmbedding]]:
+    """Return the head size and the rope of the layers without a window, and then those of the layers with one."""
+    full_dim, window_dim = head_dim_of(layout), head_dim_of(layout, "attention.key_length_swa")
+    layout.require(layout.has("rope_freqs.weight"), "tensor rope_freqs.weight is missing")  # It stops most pairs.
+    full_rope = RotaryEmbedding.take(layout, full_dim, Pairing.HALVES)
+    window_rope = RotaryEmbedding.unscaled(layout, window_dim, Pairing.HALVES)
+    return [(full_dim, full_rope), (window_dim, window_rope)]
+
+
 def gemma4(layout: ModelLayout) -> Decoder:
     depth, window_of = layout.size("block_count"), window_sizes(layout, period=6)
     per_layer_width = layout.file.integer("gemma4.embedding_length_per_layer_input", 0)
     first_shared_layer = depth - layout.file.integer("gemma4.attention.shared_kv_layers", 0)
     embedding = _embedding(layout, per_layer_width)
-    full_dim, window_dim = head_dim_of(layout), head_dim_of(layout, "attention.key_length_swa")
-    layout.require(layout.has("rope_freqs.weight"), "tensor rope_freqs.weight is missing")  # It stops most pairs.
-    full_rope = RotaryEmbedding.take(layout, full_dim, Pairing.HALVES)
-    window_rope = RotaryEmbedding.unscaled(layout, window_dim, Pairing.HALVES)
+    (full_dim, full_rope), (window_dim, window_rope) = take_ropes(layout)
     last_kv: dict[int, PagedKV] = {}  # By window.
 
     def take_layer(index: int) -> GemmaLayer:
@@ -141,16 +162,7 @@ def gemma4(layout: ModelLayout) -> Decoder:
         )
         attention = Attention.take(layout, index, config, shared_kv)
         last_kv[window_tokens] = attention.kv
-        return GemmaLayer(
-            RMSNorm.take(layout, f"{block}.attn_norm"),
-            PostNormed(attention, RMSNorm.take(layout, f"{block}.post_attention_norm")),
-            RMSNorm.take(layout, f"{block}.ffn_norm"),
-            GatedMLP.take(layout, index, GELU),
-            RMSNorm.take(layout, f"{block}.post_ffw_norm"),
-            PerLayerInput.take(layout, index, per_layer_width) if per_layer_width else None,
-            layout.optional_vector(f"{block}.layer_output_scale.weight", 1),
-            ExpertBranch.take(layout, index) if layout.has(f"{block}.ffn_gate_inp.weight") else None,
-        )
+        return GemmaLayer.take(layout, index, attention, per_layer_width)
 
     layers = list(map(take_layer, each_layer(layout)))
     head = OutputHead.take(layout, embedding, cap=layout.optional_number("final_logit_softcapping"))

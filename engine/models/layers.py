@@ -69,6 +69,14 @@ class Linear:
             return step.scale(step.matmul(self.weight, x, terms=terms), 1.0, self.scale, add_to, self.bias)
         return step.matmul(self.weight, x, self.bias, add_to, terms)
 
+    def masked(self, step: Builder, x: Rows) -> Rows:
+        """Record the result for x as logits, which are -inf for the tokens that a row's mask in the batch excludes."""
+        if self.rotation:
+            x = self.rotation(step, x)
+        if self.scale:
+            return step.scale(step.masked_matmul(self.weight, x), 1.0, self.scale, bias=self.bias)
+        return step.masked_matmul(self.weight, x, self.bias)
+
 
 @dataclass(frozen=True)
 class RMSNorm:

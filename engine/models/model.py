@@ -1,15 +1,16 @@
 """Presents a model to the rest of the engine: its sizes, and a program for each shape of step."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from engine.errors import StartupError
+from engine.errors import ModelFileError, StartupError
 from engine.files import ModelFile, locate
 from engine.models.architectures import architecture_of, take_decoder
 from engine.models.decoder import Decoder
-from engine.models.drafts import Draft, draft_taker
+from engine.models.drafts import Draft, draft_taker, has_mtp_block, take_mtp
 from engine.models.layout import ModelLayout
 from engine.models.pooling import pooling_of
 from engine.models.rope_flags import apply_rope_flags
@@ -76,7 +77,8 @@ class Model:
         self.logits = decoder.head(step, step.select_outputs(hidden))
         self.sampled_tokens = step.sample(self.logits)
         self.ops = tuple(step.ops)
-        if decoder.stateless_layers and not draft:  # A draft may read the outputs of those layers.
+        follows_prompt = draft is not None and draft.follows_prompt
+        if decoder.stateless_layers and not follows_prompt:
             shortened = Builder(self.image_rows)
             list(islice(decoder.layer_outputs(shortened), self.layer_count - decoder.stateless_layers))
             prefill = tuple(shortened.ops)
@@ -86,7 +88,7 @@ class Model:
         inputs = [self.image_rows] if self.image_rows else []
         self.op_lists = {  # Keyed by the step's purpose, and by whether any row needs logits.
             (Purpose.PLAIN, True): OpList(self.ops, followup, inputs, results),
-            (Purpose.PLAIN, False): OpList(prefill, followup, inputs, results),
+            (Purpose.PLAIN, False): OpList(prefill, followup, inputs, results if follows_prompt else ()),
             (Purpose.VERIFY, True): OpList(self.ops, (*replay(without_logits), *followup), inputs, results),
             **{(Purpose.DRAFT, key): op_list for key, op_list in (draft.op_lists if draft else {}).items()},
         }
@@ -108,7 +110,10 @@ class Model:
 
 
 def open_model(settings: EngineSettings) -> Model:
-    """Build the Model that the settings name, with its draft. Files are first downloaded or converted if necessary."""
+    """Build the Model that the settings name, with its draft. Files are first downloaded or converted if necessary.
+
+    If they name no draft, it gets the file's own MTP block, which `assemble` keeps only if memory allows.
+    """
     from engine.models.vision import open_encoder  # An encoder is itself a Model.
 
     file = ModelFile(locate(settings.model, settings.convert_to, check=check_servable))
@@ -118,7 +123,11 @@ def open_model(settings: EngineSettings) -> Model:
 
         return PooledModel(file, pooling, kv_config_of(settings))
     kv_config = kv_config_of(settings)
-    return Model(file, kv_config, draft_taker(settings), open_encoder(file, settings, kv_config))
+    take_draft, encoder = draft_taker(settings), open_encoder(file, settings, kv_config)
+    if settings.chooses_draft and has_mtp_block(file):
+        with suppress(ModelFileError):  # A block that nobody asked for must not stop the start.
+            return Model(file, kv_config, take_mtp, encoder)
+    return Model(file, kv_config, take_draft, encoder)
 
 
 def kv_config_of(settings: EngineSettings) -> KVConfig:

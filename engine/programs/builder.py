@@ -121,6 +121,10 @@ class Builder:
         )
         return out
 
+    def masked_matmul(self, weight: Matrix, x: Rows, bias: Vector | None = None) -> Rows:
+        assert x.extent is Extent.OUTPUTS
+        return self.record(ops.MaskedMatMul(weight, self.input_for(weight, x), bias, Rows(x.extent, weight.rows)))
+
     def rope(self, x: Rows, angles: Rows, head_dim: int) -> None:
         self.record(ops.Rope(angles, head_dim, x))
 

@@ -184,6 +184,20 @@ class MatMul:
 
 
 @dataclass(frozen=True)
+class MaskedMatMul:
+    """Compute logits, out = weight x + bias, for the tokens that each output row's mask allows, and -inf for the rest.
+
+    The masks are those of the batch's sampling rows. Weights are not read for a panel of 32 tokens that no row allows.
+    x is quantised, to 8 bits, if and only if the weight is.
+    """
+
+    weight: Matrix
+    x: Rows
+    bias: Vector | None
+    out: Rows
+
+
+@dataclass(frozen=True)
 class Rope:
     """Apply rope in place, rotating the adjacent pairs (2i, 2i + 1) at the start of each head of `out`."""
 
@@ -448,7 +462,7 @@ Op = (
     (Embed | Angles | Norm | Quantise | MatMul | Rope | StoreKV | Attend | SwiGLU | Select | Sample | TopK)
     | (NormRope | GateHeads | GatedNorm | Convolve | DeltaRule | CodeTiles)
     | (NormGroups | Scale | SoftCap | Gather | GLU | Hadamard)
-    | (LayerNorm | Activate)
+    | (LayerNorm | Activate | MaskedMatMul)
     | (Route | Dispatch | ExpertProduct | Mix)
     | (InsertImages | Clamp)
     | DeepSeekOp

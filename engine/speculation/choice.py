@@ -1,7 +1,8 @@
 """Picks the proposers for a model: the lookup, and the one for its kind of draft."""
 
 from engine.backends.runner import Runner
-from engine.models.drafts import BlockDraft, MtpDraft, SmallDraft
+from engine.models.drafts import AssistantDraft, BlockDraft, MtpDraft, SmallDraft
+from engine.speculation.assistant import AssistantProposer
 from engine.speculation.block import BlockProposer
 from engine.speculation.mtp import MtpProposer
 from engine.speculation.ngram import NgramProposer
@@ -14,6 +15,8 @@ def proposers_for(runner: Runner, *, with_lookup: bool) -> list[Proposer]:
     match draft := runner.model.draft:
         case BlockDraft():
             return [*lookup, BlockProposer(draft, runner)]
+        case AssistantDraft():
+            return [*lookup, AssistantProposer(draft, runner)]
         case MtpDraft():
             return [*lookup, MtpProposer(draft, runner)]
         case SmallDraft():

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from engine.backends.runner import Feed
-from engine.models.drafts import MtpDraft
+from engine.models.drafts import HiddenStateDraft
 from engine.programs.program import Shape
 from engine.scheduling.job import Job, Step
 from engine.speculation.model_proposer import ModelProposer
 from engine.speculation.proposal import Candidate, Proposal, extend
 
 
-class MtpProposer(ModelProposer[MtpDraft]):
+class MtpProposer(ModelProposer[HiddenStateDraft]):
     def after_step(self, shape: Shape, last_rows: Mapping[Job, int]) -> None:
         for job, row in last_rows.items():
             # The followup writes it, and is not waited for until the next draft.
@@ -27,7 +27,7 @@ class MtpProposer(ModelProposer[MtpDraft]):
 
         def next_levels(growing: Sequence[Proposal]) -> list[list[Candidate]]:
             outputs, before = range(len(growing)), np.stack([states[each] for each in growing])
-            shape = self._run(step, list(map(_feed, growing)), outputs, [(self._draft.state_before, before)])
+            shape = self._run(step, list(map(self._feed, growing)), outputs, [(self._draft.state_before, before)])
             read_states = self._runner.read_later(shape, self._draft.state_after, outputs)
             levels = self._candidates(shape, len(growing))
             states.update(zip(growing, read_states(), strict=True))
@@ -35,8 +35,7 @@ class MtpProposer(ModelProposer[MtpDraft]):
 
         extend(proposals, next_levels)
 
-
-def _feed(proposal: Proposal) -> Feed:
-    job = proposal.job
-    position = job.computed_tokens - 1 + len(proposal.levels)
-    return Feed(job.sequence.holdings, position, [proposal.last_token], advances=False, images=job.images)
+    def _feed(self, proposal: Proposal) -> Feed:
+        job = proposal.job
+        position = job.computed_tokens - 1 + len(proposal.levels)
+        return Feed(job.sequence.holdings, position, [proposal.last_token], advances=False, images=job.images)

@@ -180,7 +180,8 @@ def test_a_bug_in_a_kernel_of_dflash_2_is_caught(tmp_path, kernel, pattern, repl
 
 
 @pytest.mark.parametrize("kind", ["mtp", "dspark", "dflash2", "model"])
-def test_each_kind_of_draft_passes(tmp_path, kind):
+def test_each_kind_of_draft_passes(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("engine.models.drafts.base.COMMON_TOKENS", 0)  # Its head is masked, as a real one is.
     path = write_qwen(tmp_path / "target.gguf", "qwen35", weight_type="Q8_0", mtp=True)
     draft = {
         "mtp": "mtp",

@@ -74,6 +74,16 @@ def run_plain_float_products(device, block_type):
         run_on(device, weights, step.ops, {x: weights.normal(rows, columns)}, chain([0] * rows))
 
 
+def run_masked_product(device, block_type):
+    """The middle panel is skipped."""
+    weights, x, step, batch = Weights(), Rows(Extent.OUTPUTS, 256), Builder(), chain([0] * 3)
+    step.scale(x)
+    step.masked_matmul(weights.matrix(block_type, 77, x.width), x)
+    batch.sampling_rows = [each._replace(mask=0) for each in output_rows_only(range(3))]
+    batch.masks = [mask_of([*range(20), 76], 77)]
+    run_on(device, weights, step.ops, {x: weights.normal(3, x.width)}, batch)
+
+
 def run_experts(device, block_type):
     weights, step, (x, scores, out) = Weights(), Builder(), (Rows(Extent.ROWS, width) for width in (512, 3, 32))
     stack, choices = Stack(weights.matrix(block_type, 3 * 32, x.width), 3, 32), step.route(scores, 2)
@@ -224,6 +234,7 @@ def main():
     device.run = run_and_note
     for block_type in TYPES:
         run_products(device, (block_type,))
+        run_masked_product(device, block_type)
         run_experts(device, block_type)
         if block_type.is_float:
             run_plain_float_products(device, block_type)

@@ -46,7 +46,7 @@ def load_library(path: str | None = None) -> ctypes.CDLL:
     library.pool_abandon.argtypes, library.pool_abandon.restype = [c_void_p], None
     library.pool_close.argtypes, library.pool_close.restype = [c_void_p], None
     library.interleave.argtypes, library.interleave.restype = [c_int, c_void_p, c_void_p, c_int, c_int], None
-    library.quantise_q8_0.argtypes, library.quantise_q8_0.restype = [c_void_p, c_bool, c_void_p, c_int], None
+    library.quantise_q8_0.argtypes, library.quantise_q8_0.restype = [c_void_p, c_int, c_void_p, c_int], None
     return library
 
 

@@ -17,6 +17,7 @@ from engine.backends.cuda.modules import (
     ROUTING,
     embedding_module,
     experts_module,
+    masked_matmul_module,
     plain_matmuls_module,
 )
 from engine.backends.cuda.tiles import FEW_ROWS, MEASURED_ROWS, Operand, Task, candidates
@@ -95,7 +96,8 @@ def pipelined_modules(wide: Sequence[BlockType], thin: Sequence[BlockType] = ())
 def modules_of(block_type: BlockType) -> list[Module]:
     """Return the CUDA compilation units for one weight type: its embedding, matmul and expert kernels."""
     pipelined = [] if block_type is F32 else pipelined_modules([block_type])
-    return [embedding_module(block_type), plain_matmuls_module(block_type), experts_module(block_type), *pipelined]
+    makers = (embedding_module, plain_matmuls_module, masked_matmul_module, experts_module)
+    return [*(make(block_type) for make in makers), *pipelined]
 
 
 def all_modules() -> list[Module]:

@@ -76,6 +76,8 @@ def _take(queue: OpQueue, op: ops.Op) -> Iterator[Launch]:
             yield queue.by_value(COMMON, "quantise", op.x, queue.record(op))
         case ops.MatMul():
             yield from matmuls.matmuls(queue, op)
+        case ops.MaskedMatMul():
+            yield matmuls.masked_matmul(queue, op)
         case ops.StoreKV():
             yield attention.store(queue, op)
         case ops.CodeTiles():

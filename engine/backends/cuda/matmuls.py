@@ -6,7 +6,7 @@ from itertools import groupby
 from engine.backends import records
 from engine.backends.cuda.launch import THREADS, WARP, Launch, OpQueue
 from engine.backends.cuda.matmul_groups import MAX_THIN_MATMULS, MAX_WIDE_MATMULS, MatMulGroup, deferred_norm
-from engine.backends.cuda.modules import PIPELINED_WARPS, experts_module, plain_matmuls_module
+from engine.backends.cuda.modules import PIPELINED_WARPS, experts_module, masked_matmul_module, plain_matmuls_module
 from engine.backends.cuda.tiles import FEW_ROWS, Task, Tile, is_thin, plain_kernel
 from engine.programs import ops
 from engine.programs.operands import BLOCK_VALUES, PANEL_ROWS
@@ -16,6 +16,7 @@ from engine.units import ceil_div
 MAX_PLAIN_MATMULS = 3
 THIN_BLOCK_ROWS, THIN_BLOCK_OUTPUTS = 4, 8
 EXPERT_TILE_ROWS = 16
+MASKED_BLOCK_ROWS, MASKED_FLOAT_BLOCK_ROWS = 16, 8
 # Enough for two groups of matmuls, and the operations fused after each.
 LOOK_AHEAD_OPS = 2 * (MAX_WIDE_MATMULS + MAX_THIN_MATMULS + 2)
 
@@ -104,6 +105,14 @@ def _plain(queue: OpQueue, group: MatMulGroup) -> Iterator[Launch]:
 
 def _padded(queue: OpQueue, matmuls: Sequence[ops.MatMul], count: int) -> tuple[records.Op, ...]:
     return *map(queue.record, matmuls), *[records.absent()] * (count - len(matmuls))
+
+
+def masked_matmul(queue: OpQueue, op: ops.MaskedMatMul) -> Launch:
+    block_type = op.weight.type
+    block_rows = MASKED_FLOAT_BLOCK_ROWS if block_type.is_float else MASKED_BLOCK_ROWS
+    grid = (ceil_div(queue.rows(op.x), block_rows), ceil_div(op.weight.rows, PANEL_ROWS))
+    kernel = f"product_masked<{block_type.name}>"
+    return Launch(masked_matmul_module(block_type), kernel, grid, THREADS, (queue.record(op),))
 
 
 def expert_matmul(queue: OpQueue, op: ops.ExpertProduct) -> Launch:

@@ -122,6 +122,13 @@ def plain_matmuls_module(block_type: BlockType) -> Module:
 
 
 @cache
+def masked_matmul_module(block_type: BlockType) -> Module:
+    files = (*_decoders(block_type), "matmul.cuh", "plain_matmuls.cu", "masked_matmul.cu")
+    kernels = {f"product_masked<{block_type.name}>": 0}
+    return Module(f"masked_{block_type.name}", files, kernels, _grid_source(block_type))
+
+
+@cache
 def embedding_module(block_type: BlockType) -> Module:
     files, kernels = (*_decoders(block_type), "embed.cu"), {f"embed<{block_type.name}>": 0}
     return Module(f"{block_type.name}_embedding", files, kernels, _grid_source(block_type))

@@ -223,6 +223,12 @@ class OracleStep:
             case ops.MatMul():
                 y = self.values(op.x) @ self.matrix(op.weight).T + (self.vector(op.bias) if op.bias else 0)
                 out[:] = out + y if op.accumulate else y
+            case ops.MaskedMatMul():
+                out[:] = self.values(op.x) @ self.matrix(op.weight).T + (self.vector(op.bias) if op.bias else 0)
+                for logits, sampling in zip(out, self.batch.sampling_rows, strict=True):
+                    if sampling.mask >= 0:
+                        mask = self.batch.masks[sampling.mask].view(np.uint8)
+                        logits[np.unpackbits(mask, count=len(logits), bitorder="little") == 0] = -np.inf
             case ops.Rope():
                 pairs = _heads(out, op.head_dim)[..., : op.angles.width]
                 _rope(pairs[..., 0::2], pairs[..., 1::2], self.values(op.angles))

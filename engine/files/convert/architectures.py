@@ -71,6 +71,7 @@ _GEMMA4 = Architecture(
     defaults=_GEMMA | {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512},
 )
 _GEMMA4_UNIFIED = {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
+_ASSISTANT = replace(_GEMMA4, gguf_name="gemma4-assistant", family=gemma.Gemma4Assistant)
 
 # Keyed by the model_type in config.json, without any `_text` suffix.
 ARCHITECTURES = {
@@ -119,6 +120,8 @@ ARCHITECTURES = {
     ),
     "gemma4": _GEMMA4,
     "gemma4_unified": replace(_GEMMA4, defaults={**_GEMMA4.defaults, **_GEMMA4_UNIFIED}),
+    "gemma4_assistant": _ASSISTANT,
+    "gemma4_unified_assistant": replace(_ASSISTANT, defaults={**_GEMMA4.defaults, **_GEMMA4_UNIFIED}),
     "gpt_oss": Architecture(
         "gpt-oss",
         (*_BIASED_ATTENTION, parts.SINKS),

@@ -41,6 +41,10 @@ PER_LAYER_INPUT = (
     Part("per_layer_projection", "proj", ("width", "layer_input")),
     *stream_norms(post_per_layer_input_norm="post_norm"),
 )
+ASSISTANT_PROJECTIONS = (
+    Part("pre_projection", "nextn.pre_projection", ("width", "two_target_widths")),
+    Part("post_projection", "nextn.post_projection", ("target_width", "width")),
+)
 KV_TENSOR = re.compile(r"model\.layers\.([0-9]{1,9})\.self_attn\.(k_proj|v_proj|k_norm)\.weight")
 
 
@@ -119,9 +123,7 @@ class Gemma4(Gemma):
         super().__post_init__()
         if self.enable_moe_block and not (self.num_experts and self.top_k_experts and self.moe_intermediate_size):
             raise Defect("enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size")
-        owners = self.windowed_layers()[: max(self._first_shared_layer, 0)]
-        if self.num_kv_shared_layers and owners[-2:] != [True, False]:
-            raise Defect("GGUF implies that the last two layers with a KV cache are one with a window and one without")
+        self._check_shared_caches()
         if self._full_heads()[0] not in range(2, MAX_HEAD_WIDTH, 2):
             raise Defect(f"heads of {self._full_heads()[0]} values are not supported")
 
@@ -193,6 +195,11 @@ class Gemma4(Gemma):
         found = KV_TENSOR.fullmatch(name)
         return found is not None and self._first_shared_layer <= int(found[1]) < self.num_hidden_layers
 
+    def _check_shared_caches(self) -> None:
+        owners = self.windowed_layers()[: max(self._first_shared_layer, 0)]
+        if self.num_kv_shared_layers and owners[-2:] != [True, False]:
+            raise Defect("GGUF implies that the last two layers with a KV cache are one with a window and one without")
+
     @property
     def _first_shared_layer(self) -> int:
         return self.num_hidden_layers - self.num_kv_shared_layers
@@ -217,3 +224,30 @@ class Gemma4(Gemma):
         if len(kinds) != 2:
             raise Defect("per_layer_config gives layers of one kind different heads, which GGUF cannot describe")
         return min(kinds)[1:]
+
+
+class Gemma4Assistant(Gemma4):
+    """A draft for Gemma 4, all of whose layers read the target's KV cache."""
+
+    backbone_hidden_size: Size = 1536
+
+    def __post_init__(self) -> None:
+        self.num_kv_shared_layers = self.num_kv_shared_layers or self.num_hidden_layers
+        super().__post_init__()
+
+    def sizes(self) -> dict[str, int]:
+        width = self.backbone_hidden_size
+        return super().sizes() | {"target_width": width, "two_target_widths": 2 * width}
+
+    def metadata(self) -> dict[str, object]:
+        own = {"embedding_length_out": self.backbone_hidden_size, "nextn_predict_layers": self.num_hidden_layers}
+        return super().metadata() | own
+
+    def more_parts(self) -> Parts:
+        return ASSISTANT_PROJECTIONS
+
+    def is_unused(self, name: str) -> bool:
+        return name.startswith("masked_embedding.") or super().is_unused(name)
+
+    def _check_shared_caches(self) -> None:
+        require_implied("num_kv_shared_layers", self.num_kv_shared_layers, self.num_hidden_layers)

@@ -14,6 +14,8 @@ from engine.files.convert.checkpoint import reading
 from engine.files.defects import Defect, quoted
 from engine.files.open_file import OpenFile
 
+# Older BERT checkpoints store the integers from 0 up, and some of Gemma 4's assistants their clusters of tokens.
+UNUSED_INTEGERS = ("embeddings.position_ids", "masked_embedding.token_ordering")
 LENGTH_BYTES = 8
 TABLE_LIMIT_BYTES = 100_000_000  # The format's own limit.
 SLICE_WEIGHTS = 1 << 18  # Quantising makes several temporaries of this size, which then stay in the processor's cache.
@@ -110,7 +112,7 @@ def _read_table(file: OpenFile, is_mxfp4: bool) -> Iterator[tuple[str, StoredTen
     entries = msgspec.convert(table, dict[str, Entry])
     _require_length(file, data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0))
     for name, entry in entries.items():
-        if name.endswith("embeddings.position_ids"):  # Older BERT checkpoints store the integers from 0 up.
+        if name.endswith(UNUSED_INTEGERS):
             continue
         if name == "t2d":  # It marks the tokens that are in a draft's `d2t`, and so adds nothing.
             continue

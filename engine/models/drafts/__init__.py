@@ -4,18 +4,31 @@ from collections.abc import Callable
 from functools import partial
 
 from engine.errors import StartupError
+from engine.files import ModelFile
 from engine.files.drafts import ARCHITECTURE, BlockDraftFile, open_draft
 from engine.models.decoder import Decoder
+from engine.models.drafts.assistant import ASSISTANT, AssistantDraft
 from engine.models.drafts.base import Draft
 from engine.models.drafts.block import BlockDraft
 from engine.models.drafts.deepseek import DeepSeekBlockDraft, DeepSeekMtp
-from engine.models.drafts.mtp import MtpDraft
+from engine.models.drafts.mtp import HiddenStateDraft, MtpDraft, has_mtp_block
 from engine.models.drafts.small import SmallDraft
 from engine.models.layout import ModelLayout
 from engine.models.support import check_layers
 from engine.settings import MTP, EngineSettings
 
-__all__ = ["BlockDraft", "Draft", "MtpDraft", "SmallDraft", "draft_taker"]
+__all__ = [
+    "AssistantDraft",
+    "BlockDraft",
+    "Draft",
+    "HiddenStateDraft",
+    "MtpDraft",
+    "SmallDraft",
+    "check_draft",
+    "draft_taker",
+    "has_mtp_block",
+    "take_mtp",
+]
 
 
 def draft_taker(settings: EngineSettings) -> Callable[[ModelLayout, Decoder], Draft] | None:
@@ -26,7 +39,7 @@ def draft_taker(settings: EngineSettings) -> Callable[[ModelLayout, Decoder], Dr
     """
     if not settings.has_draft_model:
         return None
-    file = None if settings.draft == MTP else open_draft(settings.draft, check_layers)
+    file = None if settings.draft == MTP else open_draft(settings.draft, check_draft)
     if isinstance(file, BlockDraftFile):
         kind = DeepSeekBlockDraft if file.integer(f"{ARCHITECTURE}.hyper_connection.count", 0) else BlockDraft
         return partial(kind, file.overridden(settings.draft_rope_base, settings.draft_window))
@@ -34,8 +47,20 @@ def draft_taker(settings: EngineSettings) -> Callable[[ModelLayout, Decoder], Dr
         raise StartupError(
             f"--draft-rope-base and --draft-window are for DFlash and DSpark, and {settings.draft} is neither"
         )
-    return partial(SmallDraft, file) if file else _take_mtp
+    if file is None:
+        return take_mtp
+    return partial(AssistantDraft if _is_assistant(file) else SmallDraft, file)
 
 
-def _take_mtp(target_layout: ModelLayout, target: Decoder) -> Draft:
+def check_draft(file: ModelFile) -> None:
+    """Raise a ModelFileError if a small model cannot be run. An assistant can only be checked beside its target."""
+    if not _is_assistant(file):
+        check_layers(file)
+
+
+def _is_assistant(file: ModelFile) -> bool:
+    return file.text("general.architecture") == ASSISTANT
+
+
+def take_mtp(target_layout: ModelLayout, target: Decoder) -> Draft:
     return (DeepSeekMtp if target_layout.architecture == "deepseek4" else MtpDraft)(target_layout, target)

@@ -1,12 +1,13 @@
 """Defines the base class and the layout that all draft models share."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 
 from engine.errors import StartupError
 from engine.files import ModelFile, Tensor
-from engine.files.blocks import BF16, F16, Q8_0, BlockType
-from engine.models.decoder import Decoder
+from engine.files.blocks import BF16, F16, F32, I32, Q8_0, BlockType
+from engine.models.decoder import Decoder, OutputHead
 from engine.models.layout import ModelLayout, Role
 from engine.models.page_layout import PageLayout
 from engine.programs.builder import Builder
@@ -16,6 +17,9 @@ from engine.programs.program import OpList, Shape
 
 CANDIDATES = 8  # The number of top tokens that a draft returns for each position.
 MAX_DRAFTING_STREAMS = 4  # With more streams than this, a step's rows are better spent on streams than on draft tokens.
+COMMON_TOKENS = 32_768  # A draft's head always reads this many of the lowest ids, and of the rest only likely ones.
+MAX_KEPT_F32_WEIGHTS = 65_536  # Quantising the input of so small a matrix costs about what it saves.
+MAX_KEPT_F32_SIDE = 64  # Hyper-connections and convolutions have such thin matrices, and their kernels need floats.
 
 
 class DraftLayout(ModelLayout):
@@ -37,6 +41,8 @@ class DraftLayout(ModelLayout):
         )
         self.pages = PageLayout(dict(target.pages.page_bytes))
         self._target_path, self._context, self._context_group = target.file.path, context, len(self.groups)
+        # In any other file, a matrix is F32 because it is sensitive to rounding, as a router is.
+        self._is_f32_file = all(tensor.type in (F32, I32) for tensor in file.tensors.values())
         if context:
             super().next_group(Role.DRAFT_CONTEXT)
 
@@ -54,9 +60,10 @@ class DraftLayout(ModelLayout):
             raise StartupError(f"{files}: {what} is {own} in the draft, and {targets} in the target")
 
     def _loaded_type(self, matrix: Tensor) -> BlockType:
-        """Return Q8_0 for a matrix of 16-bit floats. That halves a draft's memory and time, and can change no token."""
-        is_halves = matrix.type in (F16, BF16) and matrix.shape[-1] % Q8_0.block_weights == 0
-        return Q8_0 if is_halves else matrix.type
+        """Return Q8_0 for a matrix of floats. That at least halves a draft's memory and time, and changes no token."""
+        is_large = math.prod(matrix.shape) > MAX_KEPT_F32_WEIGHTS and min(matrix.shape) > MAX_KEPT_F32_SIDE
+        pays = matrix.type in (F16, BF16) or (self._is_f32_file and is_large)
+        return Q8_0 if pays and matrix.shape[-1] % Q8_0.block_weights == 0 else matrix.type
 
     def _group_for(self, name: str) -> int:
         return self._context_group if self._context and re.search(self._context, name) else super()._group_for(name)
@@ -74,6 +81,8 @@ class Draft:
     # How many positions past the last known token the draft writes KV for, however few draft tokens are verified.
     reach_tokens = 0
     ahead_tokens = 0  # How many later tokens affect the draft's KV at a position.
+    follows_prompt = True  # Whether `target_pass` and `followup` must run in full on steps that need no logits.
+    masked_tokens = 0  # The size of the vocabulary, if the draft's head reads only what each row's mask allows.
 
     def shapes(self, streams: int) -> list[Shape]:
         """Return the shapes of the largest programs that the draft runs to propose tokens for `streams` sequences."""
@@ -82,6 +91,15 @@ class Draft:
     def prefill_shapes(self, rows: int) -> list[Shape]:
         """Return the shapes of the draft's own largest programs for prefilling `rows` tokens. By default, none."""
         return []
+
+    def likely_logits(self, step: Builder, head: OutputHead, normed: Rows) -> Rows:
+        """Record the draft's logits. Of a large vocabulary, only those of the likely tokens are computed.
+
+        The proposer chooses those tokens for each pass: see engine/speculation/likely_tokens.py.
+        """
+        vocabulary_size = head.output.weight.rows
+        self.masked_tokens = vocabulary_size if vocabulary_size > COMMON_TOKENS else 0
+        return head.logits(step, normed, is_masked=self.masked_tokens > 0)
 
     def target_pass(self, step: Builder) -> Rows:
         """Record the target's embedding and layers, and return its hidden states before the final norm.

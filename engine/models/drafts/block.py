@@ -202,8 +202,9 @@ class BlockDraft(Draft):
         confidence = self.markov and self.markov.confidence
         self.confidence_terms = [confidence[0](step, confidence_input)] if confidence else []
         scale, cap = optional("logit_scale") or head.scale, optional("final_logit_softcapping") or head.cap
-        output = self._reduced.output if self._reduced else head.output
-        self.logits = replace(head, output=output, scale=scale, cap=cap).logits(step, state)
+        head = replace(head, output=self._reduced.output if self._reduced else head.output, scale=scale, cap=cap)
+        # A reduced vocabulary has only likely tokens already, under ids of its own.
+        self.logits = head.logits(step, state) if self._reduced else self.likely_logits(step, head, state)
         if self.markov:
             self.logits = followup.select_outputs(self.logits)
             previous = followup.embed(self.markov.by_token)

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from engine.files import ModelFile
 from engine.models.attention import Attention
-from engine.models.decoder import Decoder, Embedding
+from engine.models.decoder import Decoder, Embedding, OutputHead
 from engine.models.drafts.base import CANDIDATES, Draft, DraftLayout
 from engine.models.layers import Layer, Linear, PreNormLayer, RMSNorm
 from engine.models.layout import ModelLayout
@@ -14,11 +15,32 @@ from engine.programs.operands import Extent, Rows
 from engine.programs.ops import Op
 from engine.programs.program import OpList, Purpose, Shape
 
+MTP_ARCHITECTURES = (*HYBRIDS, "deepseek4")
 # These tensors write the block's KV after every step of the target, so they are never parked.
 CONTEXT_TENSORS = r"^rope|\.(embed_tokens|enorm|hnorm|eh_proj|attn_norm|attn_(k|v|kv|k_norm|kv_a_norm)|hc_attn_\w+)\."
 
 
-class MtpDraft(Draft):
+class HiddenStateDraft(Draft):
+    """The base of the drafts that take one pass for each token, from the last token and a hidden state.
+
+    The first pass takes `target_state` as its `state_before`, and each later one the `state_after` of the one before.
+    """
+
+    target_state: Rows
+    state_before: Rows
+    state_after: Rows
+
+    def shapes(self, streams: int) -> list[Shape]:
+        return [Shape.holding(streams, streams, Purpose.DRAFT)]
+
+
+def has_mtp_block(file: ModelFile) -> bool:
+    """Whether the file has an MTP block of a kind that can be used as a draft."""
+    is_supported = file.text("general.architecture") in MTP_ARCHITECTURES
+    return is_supported and any(name.endswith(".nextn.eh_proj.weight") for name in file.tensors)
+
+
+class MtpDraft(HiddenStateDraft):
     """A draft that runs the target file's extra multi-token prediction layer, once for each draft token.
 
     At position p, it takes the target's hidden state at p and the token at p + 1, and predicts the token at p + 2.
@@ -32,7 +54,7 @@ class MtpDraft(Draft):
         depth, (vocabulary, width) = len(target.layers), target.embedding.table.tensor.shape
         layout = DraftLayout(target_layout, target_layout.file, target_layout.architecture, CONTEXT_TENSORS)
         self.target, self.layout, own = target, layout, f"blk.{depth}.nextn"
-        has_block = layout.architecture in (*HYBRIDS, "deepseek4") and layout.has(f"{own}.eh_proj.weight")
+        has_block = layout.architecture in MTP_ARCHITECTURES and layout.has(f"{own}.eh_proj.weight")
         layout.require(
             has_block, "--draft mtp needs a hybrid Qwen or DeepSeek-V4 file with an MTP block, and this has none"
         )
@@ -57,12 +79,9 @@ class MtpDraft(Draft):
         self._rope(step)
         self._layer(step, x)
         self.state_after = self._state(step, step.select_outputs(x), norm)
-        self.logits = head(step, self._head_input(step, self.state_after, norm))
+        self.logits = self.likely_logits(step, OutputHead(norm, head), self._head_input(step, self.state_after, norm))
         self.candidates = step.top_k(self.logits, CANDIDATES)
         self.op_lists = {True: OpList(step.ops, inputs=[self.state_before], results=[self.state_after])}
-
-    def shapes(self, streams: int) -> list[Shape]:
-        return [Shape.holding(streams, streams, Purpose.DRAFT)]
 
     def followup(self, hidden: Rows) -> tuple[Sequence[Op], Sequence[Rows]]:
         """Return the operations that write the MTP layer's KV after a step of the target, and what the host reads.

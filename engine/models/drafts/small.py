@@ -34,7 +34,7 @@ class SmallDraft(Draft):
         step = Builder()
         hidden = decoder.hidden(step)
         without_logits = OpList(step.ops)
-        self.logits = decoder.head.logits(step, decoder.head.norm(step, step.select_outputs(hidden)))
+        self.logits = self.likely_logits(step, decoder.head, decoder.head.norm(step, step.select_outputs(hidden)))
         self.candidates = step.top_k(self.logits, CANDIDATES)
         self.op_lists = {True: OpList(step.ops), False: without_logits}
 

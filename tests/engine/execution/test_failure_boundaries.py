@@ -117,7 +117,7 @@ async def test_an_exception_in_one_request_fails_it_alone(hybrid, monkeypatch, p
         monkeypatch.setattr(owner, name, call)
 
     good, bad = replace(REQUEST, max_tokens=100), replace(REQUEST, id="bad", n=2, max_tokens=8)
-    async with running(hybrid) as engine:
+    async with running(hybrid, draft="ngram") as engine:
         expected = await logprobs_of(engine, good)
         if part == "grammar":
             bad = replace(bad, constraint=BrokenGrammar)
@@ -145,7 +145,7 @@ async def test_an_exception_in_one_request_fails_it_alone(hybrid, monkeypatch, p
 
 
 async def test_an_exception_in_the_proposer_costs_only_its_draft_tokens(hybrid, monkeypatch):
-    async with running(hybrid) as engine:
+    async with running(hybrid, draft="ngram") as engine:
         expected = await logprobs_of(engine, REQUEST)
         fail_once(monkeypatch, NgramProposer, "propose", ValueError("planted"), at_call=3)
         with capture_logs() as logs:

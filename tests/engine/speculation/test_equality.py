@@ -26,7 +26,7 @@ SEEDED = Sampling(
 )
 DRAFTS = ("ngram", "small", "small hybrid", "dflash", "dspark")
 PAIRS = [*((target, draft) for target in ("dense", "hybrid") for draft in DRAFTS), ("hybrid", "mtp")]
-PAIRS += [("hybrid", "dflash2"), ("dense", "reduced")]
+PAIRS += [("hybrid", "dflash2"), ("dense", "reduced"), ("gemma", "assistant")]
 WIDTHS = (0, 1, 4, 22, 64)
 CASES = [(range(3, 60), GREEDY), (range(40, 49), SEEDED)]
 

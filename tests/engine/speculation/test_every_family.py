@@ -69,6 +69,11 @@ def test_a_model_with_windows_takes_a_draft_model(files, tmp_path, cpu, family, 
     converse(write_family(tmp_path / "m.gguf", family, weight_type="Q8_0"), cpu, draft)
 
 
+@pytest.mark.parametrize("settings", [{}, {"cache_type_k": "kvarn4", "cache_type_v": "kvarn4"}], ids=["f16", "kvarn4"])
+def test_gemma_with_shared_caches_takes_its_assistant(files, tmp_path, cpu, settings):
+    converse(write_family(tmp_path / "m.gguf", "gemma4-e", weight_type="Q8_0"), cpu, files["assistant"], **settings)
+
+
 @pytest.mark.parametrize("draft", ["ngram", "mtp", "dspark"])
 def test_deepseek_changes_no_bit_with_any_of_its_drafts(tmp_path, cpu, draft):
     draft = write_dspark(tmp_path / "draft.gguf", weight_type="Q8_0") if draft == "dspark" else draft

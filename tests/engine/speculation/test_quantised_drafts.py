@@ -1,18 +1,21 @@
-"""A draft of 16-bit floats is quantised as it loads."""
+"""A draft of floats is quantised as it loads."""
 
 import gguf
 import numpy as np
 import pytest
 
 from engine.backends.cpu.quantising import quantised_to_q8_0
-from engine.files.blocks import BF16, F16, Q8_0
+from engine.files.blocks import BF16, F16, F32, Q8_0
 from engine.files.decoding import dequantise
+from engine.models.model import open_model
 from engine.programs.operands import Matrix
+from engine.settings import EngineSettings
 from testkit.drafting import Rig
 from testkit.models import drafts
+from testkit.models.llama import write_llama
 
 
-@pytest.mark.parametrize("source_type", [F16, BF16], ids=lambda each: each.name)
+@pytest.mark.parametrize("source_type", [F32, F16, BF16], ids=lambda each: each.name)
 def test_blocks_are_as_near_the_weights_as_the_gguf_packages(source_type):
     sizes = np.array([0, 1e-7, 1e-4, 0.02, 1, 1e4], np.float32)[:, None]
     values = sizes * np.random.default_rng(0).standard_normal((len(sizes), 4096), np.float32)
@@ -40,3 +43,18 @@ def test_a_draft_of_halves_is_held_as_q8_0_and_proposes_nearly_what_it_would_hav
         types.append({weight.type for weight in own if isinstance(weight, Matrix)})
     assert types[0] == {Q8_0} != types[1]
     assert 0 < (logits[0] - logits[1]).std() < 0.04 * logits[1].std()
+
+
+@pytest.mark.parametrize("is_all_f32", [True, False])
+def test_large_f32_matrices_are_quantised_unless_a_converter_chose_that_type_for_them(tmp_path, is_all_f32):
+    config = drafts.TINY | {"intermediate_size": 1024, "head_dim": 128, "hidden_size": 128}
+    weights = drafts.random_draft(config)
+    weights["fc.weight"] = weights["fc.weight"].astype(np.float32 if is_all_f32 else np.float16)
+    target, draft = (
+        write_llama(tmp_path / "m.gguf", width=128),
+        drafts.write_checkpoint(tmp_path / "d", config, weights),
+    )
+    model = open_model(EngineSettings(model=str(target), draft=str(draft)))
+    own = [weight for group in model.weight_groups if group.role.is_draft for weight in group.weights]
+    types = {weight.tensor.shape: weight.type for weight in own if isinstance(weight, Matrix)}
+    assert types[1024, 128] is (Q8_0 if is_all_f32 else F32) and types[256, 128] is F32

@@ -9,6 +9,7 @@
 #include "heads.h"
 #include "kvarn.h"
 #include "layer_norm.h"
+#include "masked_matmul.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -22,6 +23,7 @@ const Kernel KERNELS[KINDS] = {
     [NORM] = {row_run_items, norm},
     [QUANTISE] = {row_run_items, quantise},
     [MATMUL] = {matmul_items, matmul},
+    [MASKED_MATMUL] = {masked_matmul_items, masked_matmul},
     [ROPE] = {row_run_items, rope},
     [STORE_KV] = {store_kv_items, store_kv},
     [CODE_TILES] = {code_tiles_items, code_tiles},

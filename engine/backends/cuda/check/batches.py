@@ -122,6 +122,10 @@ def trial_batch(
 
     vocabulary = next((op.logits.width for op in operations if isinstance(op, ops.Sample)), 1)
     batch.masks = [rng.integers(0, 2**32, ceil_div(vocabulary, 32), np.uint32) | np.uint32(1)]
+    for width in (op.out.width for op in operations if isinstance(op, ops.MaskedMatMul)):
+        words = rng.integers(0, 2**32, ceil_div(width, 32), np.uint32)
+        words[1::3] = 0  # These panels are skipped, unless the step has a row without a mask.
+        batch.masks = [words]
     biased = rng.permutation(vocabulary)[: vocabulary // 3].tolist()
     batch.biases = [Bias(token, float(token % 5 - 2)) for token in biased]
     # A selector pairs an output with the one before it only if that is its parent, so it needs them in order.

@@ -57,7 +57,8 @@ def error_of(actual: Array, expected: Array, rows: Rows, tolerance: float) -> fl
     and a token or expert that differs from the expected one gives infinity.
     """
     if rows.format is Format.F32:
-        return float_error(actual, expected, tolerance)
+        compared = ~(np.isneginf(actual) & np.isneginf(expected))  # Masked logits are -inf in both.
+        return float_error(np.where(compared, actual, 0), np.where(compared, expected, 0), tolerance)
     if rows.format is Format.F16:
         return float_error(actual.astype(np.float32), expected.astype(np.float32), F16_TOLERANCE)
     if rows.format is Format.INDICES:

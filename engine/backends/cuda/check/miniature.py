@@ -144,7 +144,7 @@ class Miniature:
                 return replace(op, weight=self._vector(op.weight, op.out.width), bias=bias)
             case ops.NormRope() | ops.GatedNorm() | ops.Scale() if op.weight:
                 return replace(op, weight=self._vector(op.weight))
-            case ops.MatMul():
+            case ops.MatMul() | ops.MaskedMatMul():
                 bias = op.bias and self._vector(op.bias, op.out.width)
                 return replace(op, weight=self._matrix(op.weight, op.out.width, op.x.width), bias=bias)
             case ops.Hadamard():
@@ -207,7 +207,7 @@ def _ties(op: ops.Op) -> Iterator[list[Sized]]:
     none.
     """
     apart = {"angles", "share", "choices", "plan"}
-    if isinstance(op, ops.MatMul | ops.ExpertProduct | ops.Gather):
+    if isinstance(op, ops.MatMul | ops.MaskedMatMul | ops.ExpertProduct | ops.Gather):
         apart.add("x")
     if isinstance(op, ops.Sample | ops.TopK | Router):
         apart.add("out")
@@ -259,7 +259,7 @@ def _ratio(group: Sequence[Sized], operations: Sequence[ops.Op], scale: Scale, h
                 multiplied.add(op.out)
             case ops.Dispatch() | ops.ExpertProduct() if op.out in widths:
                 widths[op.out] = op.out.width // op.plan.width
-        if isinstance(op, ops.MatMul | ops.ExpertProduct) and op.x in widths:
+        if isinstance(op, ops.MatMul | ops.MaskedMatMul | ops.ExpertProduct) and op.x in widths:
             multiplied.add(op.x)
     if any(rows.format not in (Format.F32, Format.BLOCKS) for rows in widths):
         return 1, 1

@@ -23,6 +23,14 @@ def test_ranks_match_the_oracle(device, size):
     np.testing.assert_allclose(actual["probability"], expected["probability"], rtol=1e-4, atol=1e-30)
 
 
+def test_masked_logits_add_nothing_to_the_probabilities(device):
+    logits = Weights().normal(1, 1000)
+    logits[:, :300] = logits[:, 500:900] = -np.inf
+    actual, expected = beside_oracle(device, *scene(logits))
+    np.testing.assert_array_equal(actual["token"], expected["token"])
+    np.testing.assert_allclose(actual["probability"], expected["probability"], rtol=1e-4)
+
+
 def test_logits_that_are_not_numbers_name_no_token_outside_the_vocabulary(device):
     ranked = run_on(device, *scene(np.array([[np.nan] * 40, [-np.inf] * 39 + [1]])))
     assert ((ranked["token"] >= 0) & (ranked["token"] < 40)).all()
