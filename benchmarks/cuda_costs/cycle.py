@@ -14,7 +14,7 @@ from engine.models.model import Model
 from engine.settings import EngineSettings
 from testkit.models import drafts
 
-DRAFTS = {"DFlash": drafts.QWEN36_27B}  # The configurations of Qwen3.6-27B's drafts.
+DRAFTS = {"DFlash": drafts.QWEN36_27B, "DFlash 2": drafts.QWEN38_27B_DFLASH2}  # Their targets have the same shapes.
 # The tree's likeliest line, which is more than drafts average. The followup's time grows with it.
 ACCEPTED_ROWS = tuple(range(8))
 TREE_MS = 0.7  # Ranking the candidates and building the tree and its batches. Measured on a CPU, and not projected.

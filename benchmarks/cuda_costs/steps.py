@@ -17,12 +17,15 @@ from engine.memory.pages import Page, Window
 from engine.models.model import Model
 from engine.programs import ops
 from engine.programs.kv_config import PAGE_TOKENS, CacheType, KVConfig
+from engine.programs.operands import PANEL_ROWS
 from engine.programs.program import Program, Purpose, Shape
+from engine.speculation.likely_tokens import WHOLE_PANEL
 from engine.units import ceil_div, round_up
 
 PREFILL_ROWS, DEEP_TOKENS, KVARN_TOKENS = 512, 100_000, 116_000
 # The tree that `make gpu-check` times: a likely line of 8, and less likely branches from its first nodes.
 TREE_PARENTS = (-1, 0, 1, 2, 3, 4, 5, 6, 0, 0, 1, 1, 2, 8, 10, 3)
+LIKELY_SHARE = 1 / 3  # How much of a large vocabulary a draft's head is assumed to read.
 GROUP_BYTES = 1 << 32  # Between the addresses of two groups of weights, or of two recurrent states.
 STEP = struct.Struct("9Q4i")  # As in kernels/step.cuh.
 
@@ -88,6 +91,10 @@ def memory_of(model: Model, program: Program, step: Step) -> list[Span]:
     batch = Batch(
         sampling_rows=[SamplingRow(0, row, 0, 0, 1, 0, 0, 0) for row in range(step.rows - step.sampled_rows, step.rows)]
     )
+    if step.is_draft and model.draft and model.draft.masked_tokens:
+        panels = ceil_div(model.draft.masked_tokens, PANEL_ROWS)
+        batch.masks = [np.where(np.arange(panels) < LIKELY_SHARE * panels, WHOLE_PANEL, 0).astype(np.uint32)]
+        batch.sampling_rows = [each._replace(mask=0) for each in batch.sampling_rows]
     for stream in range(step.streams):
         numbers = range(stream * pages_each, (stream + 1) * pages_each)
         pages = [cast(Page, SimpleNamespace(address=Region.PAGES.address + n * page_bytes)) for n in numbers]

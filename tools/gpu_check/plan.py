@@ -42,6 +42,7 @@ def all_stages(rehearsing):
         Stage("workloads/deep", 180, _module("workloads", "deep")),
         Stage("workloads/deep-kvarn", 180, _module("workloads", "deep-kvarn")),
         Stage("workloads/dflash", 180, _module("workloads", "dflash")),
+        Stage("workloads/dflash2", 180, _module("workloads", "dflash2")),
         Stage("workloads/long-prompt", 240, _module("workloads", "long-prompt")),
         *for_each_model("ledger", 120),
         *(Stage(f"sanitizer/{tool}", 300, _module("sanitizer", tool)) for tool in tools),

@@ -31,12 +31,13 @@ from tools.gpu_check.stopwatch import median_s
 DEEP_TOKENS, SOURCE_TOKENS, CYCLES = (520, 1500, 3) if REHEARSING else (100_000, 131_072, 30)
 DRAFT_WIDTH, AIMED_CYCLE_MS = 15, 32
 DRAFTER = MODELS["0.6b"]
-DFLASH = drafts.QWEN36_27B
+DFLASH, DFLASH2 = drafts.QWEN36_27B, drafts.QWEN38_27B_DFLASH2
 if REHEARSING:
     _SIZES = {"layers": 2, "width": 64, "heads": 1, "kv_heads": 1, "ffn": 64, "vocabulary": VOCAB_SIZE + 48}
     DRAFTER = llama("tiny-drafter", usual=BF16, finer=BF16, **_SIZES)
     DFLASH = drafts.TINY | {"hidden_size": 256, "vocab_size": VOCAB_SIZE + 48, "block_size": 16, "num_hidden_layers": 1}
     DFLASH["layer_types"] = ["full_attention"]
+    DFLASH2 = DFLASH | drafts.DFLASH2
 
 
 def time_deep_steps(cache_type):
@@ -57,13 +58,13 @@ def time_deep_steps(cache_type):
     return f"{DEEP_TOKENS} tokens deep in {cache_type.name}, {'; '.join(figures)}"
 
 
-def write_dflash():
+def write_dflash(name, config):
     """Write a BF16 checkpoint, with each matrix cut from one run of noise."""
-    if (folder := work_folder() / "dflash").exists():
+    if (folder := work_folder() / name).exists():
         return folder
-    unfinished = work_folder() / f"dflash-{time.time_ns()}"
-    path, shapes = drafts.write_sparse_checkpoint(unfinished, DFLASH) / "model.safetensors", drafts.shapes_of(DFLASH)
-    noise = random_blocks(BF16, 1, 2**20 + 7, np.random.default_rng(0), DFLASH["hidden_size"] ** -0.5).view(np.uint16)
+    unfinished = work_folder() / f"{name}-{time.time_ns()}"
+    path, shapes = drafts.write_sparse_checkpoint(unfinished, config) / "model.safetensors", drafts.shapes_of(config)
+    noise = random_blocks(BF16, 1, 2**20 + 7, np.random.default_rng(0), config["hidden_size"] ** -0.5).view(np.uint16)
     one = np.array([0x3F80], np.uint16)
     with path.open("r+b") as file:
         file.seek(-2 * sum(map(math.prod, shapes.values())), 2)
@@ -77,7 +78,7 @@ class VerifyingAll(drafting.Eager):
         return len([*chances])
 
 
-def time_dflash_cycle():
+def time_dflash_cycle(name, config):
     """Time the scheduler's whole turn: drafting, verifying, and keeping what was accepted.
 
     A random draft is sure of nothing, so once it has run, its candidates are replaced by a full tree of wrong ones.
@@ -86,7 +87,7 @@ def time_dflash_cycle():
     target, device, times_s = model_that_fits(LARGEST, 4.5 * GIB), cuda_device(), []
     vocabulary, max_tokens = target.stand_in.blueprint.vocabulary, 1000
     coach = partial(drafting.Coach, truth_of=lambda job: [1] * max_tokens, vocabulary=vocabulary)
-    settings = {"draft": str(write_dflash()), "budget": DRAFT_WIDTH}
+    settings = {"draft": str(write_dflash(name, config)), "budget": DRAFT_WIDTH}
     with drafting.Rig(target.path(), device, coach=coach, pace=VerifyingAll(), **settings) as rig:
         tune_as_at_start(rig.assembly.partition, rig.pools, device, rig.runner)
         job = rig.submit(range(8 if REHEARSING else 100), max_tokens)
@@ -142,7 +143,8 @@ def time_long_prompt():
 WORKLOADS = {
     "deep": partial(time_deep_steps, CacheType.q4_0),
     "deep-kvarn": partial(time_deep_steps, CacheType.kvarn4),
-    "dflash": time_dflash_cycle,
+    "dflash": partial(time_dflash_cycle, "dflash", DFLASH),
+    "dflash2": partial(time_dflash_cycle, "dflash2", DFLASH2),
     "long-prompt": time_long_prompt,
 }
 
