@@ -1,7 +1,7 @@
 """Loads the compiled C kernels, and declares their interface for ctypes."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_uint32, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_uint16, c_void_p
 from importlib.util import find_spec
 
 import numpy as np
@@ -59,5 +59,5 @@ def fill_grid(library: ctypes.CDLL, block_type: BlockType) -> None:
     """Copy an I-quant's codebook (its grid) into the library, packed as native/grid_decoders.h describes."""
     grid = grid_of(block_type)
     ranks, places = np.searchsorted(np.unique(grid), grid), np.arange(grid.shape[1])
-    entries = (ranks << (places % 4 * 8 + places // 4 * 4)).sum(axis=1)
-    (c_uint32 * len(grid)).in_dll(library, f"grid_{block_type.name.lower()}")[:] = entries.tolist()
+    entries = (ranks << (places % 2 * 8 + places // 2 * (16 // len(places)))).sum(axis=1)
+    (c_uint16 * len(grid)).in_dll(library, f"grid_{block_type.name.lower()}")[:] = entries.tolist()

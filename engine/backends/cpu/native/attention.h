@@ -143,31 +143,45 @@ static void aim(Queries *queries, Part part) {
     }
 }
 
-// Whether two queries can use the same views of the pages, even if one of them sees more positions.
-INLINE bool share_pages(const Queries *queries, int first, int second) {
-    const Row *a = queries->rows[first], *b = queries->rows[second];
-    bool is_before_trees = queries->op->tail_tokens && queries->cache.table != queries->op->tail_table;
-    bool are_in_order = a->slot == a->position && b->slot == b->position;
-    return a == b || (a->first_page == b->first_page && (are_in_order || is_before_trees));
+// Returns the first page in which `row` sees a tree node that lies away from its position, or INT32_MAX if there is none.
+INLINE int first_moved_page(const Step *step, const Row *row) {
+    int page = INT32_MAX;
+    for (; row->slot != row->position; row = &step->rows[row->parent]) {
+        page = row->position / PAGE_TOKENS;
+        if (row->parent < 0) break;
+    }
+    return page;
 }
 
-// Adds to the softmax the pages that the queries see and whose number is `split` modulo `splits`, a power of two.
+// Returns the end of the branch that starts at query `from`: the queries, up to `to`, each of whose rows is the last
+// one's or its child. The last row's view of a page serves them all, since the others see less of it.
+INLINE int branch_end(const Queries *queries, int from, int to) {
+    for (const Row *const *rows = queries->rows; ++from < to;)
+        if (rows[from] != rows[from - 1] && rows[from]->parent != rows[from - 1] - queries->step->rows) break;
+    return from;
+}
+
+// Adds to the softmax the pages that the queries see and whose number is `split` modulo `splits`, a power of two. A
+// sequence's queries share one reading of each page, except that a tree's branches read the tree's own pages apart.
 static void attend_pages(const Queries *queries, int split, int splits, Softmax *softmax) {
     _Alignas(64) uint16_t spare[2][PAGE_TOKENS * MAX_HEAD_DIM];
     for (int from = 0, to = 0; from < queries->count; from = to) {
-        const Row *row = queries->rows[from];
-        int first_page = INT32_MAX, last_page = 0;
-        for (; to < queries->count && share_pages(queries, from, to); to++) {
+        int first_page = INT32_MAX, last_page = 0, moved_page = INT32_MAX;
+        for (; to < queries->count && queries->rows[to]->first_page == queries->rows[from]->first_page; to++) {
             first_page = min(first_page, queries->first_position[to] / PAGE_TOKENS);
             last_page = max(last_page, queries->position[to] / PAGE_TOKENS);
+            moved_page = min(moved_page, first_moved_page(queries->step, queries->rows[to]));
         }
         for (int page = first_page + ((split - first_page) & (splits - 1)); page <= last_page; page += splits) {
             int next_page = page + splits <= last_page ? page + splits : min(first_page + split + 1, last_page);
-            View values = view_page(queries, row, page, next_page, false, spare[0]);
-            View keys = view_page(queries, row, page, next_page, true, spare[1]);
-            for (int query = from; query < to; query += DENSE_ROWS) {
-                attend_page(queries, softmax, query, min(DENSE_ROWS, to - query), page, &keys, &values);
-                keys.ahead_bytes = values.ahead_bytes = 0;
+            for (int first = from, end; first < to; first = end) {
+                end = page < moved_page ? to : branch_end(queries, first, to);
+                View values = view_page(queries, queries->rows[end - 1], page, next_page, false, spare[0]);
+                View keys = view_page(queries, queries->rows[end - 1], page, next_page, true, spare[1]);
+                for (int query = first; query < end; query += DENSE_ROWS) {
+                    attend_page(queries, softmax, query, min(DENSE_ROWS, end - query), page, &keys, &values);
+                    keys.ahead_bytes = values.ahead_bytes = 0;
+                }
             }
         }
     }

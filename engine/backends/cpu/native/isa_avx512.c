@@ -29,8 +29,22 @@ INLINE Words load_bytes(const uint8_t *source) {
 INLINE void store_bytes(int8_t *target, Ints x) {
     _mm_storeu_si128((__m128i *)target, _mm512_cvtepi32_epi8((__m512i)x));
 }
-INLINE Words gather(const uint32_t *table, Words indices) {
-    return (Words)_mm512_i32gather_epi32((__m512i)indices, table, 4);
+INLINE Words gather(const uint16_t *table, int size, Words indices) {
+    if (size > 512) {
+        Words low = (Words)_mm512_i32gather_epi32((__m512i)(indices & (size - 1)), table, 2);
+        return (low & 0xffff) | (Words)_mm512_i32gather_epi32((__m512i)(indices >> 16 & (size - 1)), table, 2) << 16;
+    }
+    // One permutation looks up 64 entries. For a small table, several of them take far less time than a gather.
+    __m512i found[8];
+    UNROLL for (int part = 0; part < size / 64; part++)
+        found[part] = _mm512_permutex2var_epi16((__m512i)load_words(table + 64 * part), (__m512i)indices,
+                                                (__m512i)load_words(table + 64 * part + 32));
+    UNROLL for (int bit = 6; bit < __builtin_ctz(size); bit++) {
+        __mmask32 is_set = _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(1 << bit));
+        UNROLL for (int part = 0; part < size >> (bit + 1); part++)
+            found[part] = _mm512_mask_blend_epi16(is_set, found[2 * part], found[2 * part + 1]);
+    }
+    return (Words)found[0];
 }
 INLINE Words look_up(Levels levels, Words codes) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)levels), (__m512i)codes);

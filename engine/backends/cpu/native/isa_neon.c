@@ -32,9 +32,7 @@ INLINE Floats smaller(Floats a, Floats b) { return vbslq_f32(vcltq_f32(a, b), a,
 INLINE Floats widen(Halves f16) { return vcvt_f32_f16((float16x4_t)f16); }
 INLINE Halves narrow(Floats x) { return (Halves)vcvt_f16_f32(x); }
 INLINE Words look_up(Levels levels, Words codes) { return (Words)vqtbl1q_u8(levels, (uint8x16_t)codes); }
-INLINE Words gather(const uint32_t *table, Words at) {
-    return (Words){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
-}
+INLINE Words gather(const uint16_t *table, int size, Words indices) { return gather_by_loads(table, size, indices); }
 INLINE Words load_bytes(const uint8_t *source) {
     return vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32(load_int(source)))));
 }

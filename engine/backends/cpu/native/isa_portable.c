@@ -34,9 +34,7 @@ INLINE void store_bytes(int8_t *target, Ints x) {
     UNROLL for (int lane = 0; lane < LANES; lane++) target[lane] = x[lane];
 }
 
-INLINE Words gather(const uint32_t *table, Words at) {
-    return (Words){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
-}
+INLINE Words gather(const uint16_t *table, int size, Words indices) { return gather_by_loads(table, size, indices); }
 
 // look_up is one instruction on ARM. Elsewhere it is sixteen loads, which are kept out of line to keep the code small.
 #if defined(__aarch64__)

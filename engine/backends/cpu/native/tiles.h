@@ -9,8 +9,9 @@ enum {
     TILE_ROWS = 128,        // The sums of this many rows take 16 KiB, half of the L1 cache.
     DENSE_DEPTH = 128,      // This many columns of a float panel stay in the L1 cache for all the rows.
     LONG_BLOCK_BYTES = 64,  // Only the types with 256 weights to a block have blocks this long.
-    MIN_AHEAD_BYTES = FETCH_LEVEL == 1 ? 1024 : 4096,
-    SHORT_BLOCK_PANELS = FETCH_LEVEL == 1 ? 4 : 2,
+    // Whether 32 decoded weights of each of a panel's rows leave half of the registers free, as they do with AVX-512.
+    PANEL_IN_REGISTERS = 8 * PANEL_VECTORS <= REGISTERS / 2,
+    MIN_AHEAD_BYTES = PANEL_IN_REGISTERS ? 12288 : 1024,  // With 4096, one row takes up to a third longer on Zen 5.
 };
 
 typedef float PanelSums[PANEL_ROWS];
@@ -89,6 +90,26 @@ INLINE void block_by_rows(Tile tile, Format format, Decoder decode, size_t step_
         dot_of_type(decoded, words, blocks_of(tile, index), tile.rows, (Floats *)tile.sums[panel * tile.rows]);
     }
 }
+
+// Multiplies one block by any number of rows, with the whole panel's weights in registers. It takes two rows at a time:
+// more are no faster, since the processor overlaps successive pairs.
+INLINE void block_in_registers(Tile tile, Format format, Decoder decode, int rows, int terms) {
+    EACH_GROUP(index) {
+        FORGET_LOADS;
+        Group groups[PANEL_VECTORS];
+        Words q[8 * PANEL_VECTORS];
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            fetch_share(format, tile.weights, index * PANEL_VECTORS + v);
+            groups[v] = centred(format, decode((Block){tile.weights, v * LANES}, index));
+            UNROLL for (int word = 0; word < 8; word++) q[word * PANEL_VECTORS + v] = groups[v].q[word];
+        }
+        Decoded weights = {groups, q, PANEL_VECTORS, PANEL_VECTORS};
+        const ActivationBlock *x = blocks_of(tile, index);
+        if (rows % 2) dot_block(format, weights, x, 1, terms, (Floats *)tile.sums);
+        NO_UNROLL for (int row = rows % 2; row < rows; row += 2)
+            dot_block(format, weights, x + row * terms, 2, terms, (Floats *)tile.sums[row]);
+    }
+}
 #undef EACH_GROUP
 
 INLINE void end_stretch(Tile tile) {
@@ -106,7 +127,11 @@ INLINE void quantised_tile(Tile tile, Format format, Decoder decode, DotRows dot
     int blocks = tile.columns / format.block_weights;
     for (int stretch = 1, block = 0;; stretch++) {
         for (int end = blocks * stretch >> tile.stretch_bits; block < end; block++) {
-            if (tile.rows == 1 && tile.terms == 1)
+            if (PANEL_IN_REGISTERS && tile.terms == 1)
+                block_in_registers(tile, format, decode, tile.rows, 1);
+            else if (PANEL_IN_REGISTERS && tile.rows == 1)
+                block_in_registers(tile, format, decode, 1, 2);
+            else if (tile.rows == 1 && tile.terms == 1)
                 block_by_few_rows(tile, format, decode, step_bytes, 1, 1);
             else if (tile.rows == 2 && tile.terms == 1)
                 block_by_few_rows(tile, format, decode, step_bytes, 2, 1);
@@ -146,7 +171,8 @@ INLINE void float_tile(Tile tile, Format format, FloatDecoder decode) {
     DEFINE_DOT(dot_##name, 1, __VA_ARGS__)                                       \
     DEFINE_DOT(dot_wide_##name, 2, __VA_ARGS__)                                  \
     static void tile_##name(Tile tile) {                                         \
-        DotRows *dot_of_type = tile.terms == 1 ? dot_##name : dot_wide_##name;   \
+        bool is_wide = PANEL_IN_REGISTERS || tile.terms == 2;                    \
+        DotRows *dot_of_type = is_wide ? dot_wide_##name : dot_##name;           \
         quantised_tile(tile, (Format){__VA_ARGS__}, decode_##name, dot_of_type); \
     }
 #define DEFINE_FLOAT(name, id, ...) \
@@ -154,10 +180,10 @@ INLINE void float_tile(Tile tile, Format format, FloatDecoder decode) {
 QUANTISED_TYPES(DEFINE_QUANTISED)
 FLOAT_TYPES(DEFINE_FLOAT)
 
-// Memory is faster when it is read as several streams, so with few rows a tile has up to `max_panels` panels. Their
-// current and prefetched blocks must leave room in the L1 cache.
+// With narrow vectors, memory is faster when it is read as several streams, so with few rows a tile has up to
+// `max_panels` panels. Their current and prefetched blocks must leave room in the L1 cache.
 #define QUANTISED_ENTRY(name, id, weights, bytes, ...) \
-    [id] = {tile_##name, bytes < LONG_BLOCK_BYTES ? SHORT_BLOCK_PANELS : 2},
+    [id] = {tile_##name, PANEL_IN_REGISTERS ? 1 : bytes < LONG_BLOCK_BYTES ? 4 : 2},
 #define FLOAT_ENTRY(name, id, ...) [id] = {tile_##name, 1},
 static const struct {
     void (*accumulate)(Tile);

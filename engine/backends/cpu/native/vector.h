@@ -21,7 +21,9 @@ INLINE Floats smaller(Floats a, Floats b);          // Returns b if either is Na
 INLINE Floats widen(Halves f16);
 INLINE Halves narrow(Floats x);  // Rounds to the nearest f16. x must be within the range of f16.
 INLINE Words look_up(Levels levels, Words codes);  // Replaces each byte, which must be under 16, with that level.
-INLINE Words gather(const uint32_t *table, Words indices);
+// Replaces each 16-bit half of a lane, modulo `size`, with that entry of the table. `size` is a power of two, from 64.
+INLINE Words gather(const uint16_t *table, int size, Words indices);
+enum { GATHER_PADDING = 1 };  // The entries that `gather` may read past the table's end.
 INLINE Words load_bytes(const uint8_t *source);  // Loads one byte into each lane.
 INLINE void store_bytes(int8_t *target, Ints x);  // Stores one byte from each lane.
 
@@ -53,6 +55,14 @@ DEFINE_LOAD(load, Floats)
 DEFINE_LOAD(load_words, Words)
 DEFINE_LOAD(load_halves, Halves)
 DEFINE_LOAD(load_int, int32_t)
+
+// Does what `gather` does, for an instruction set that has no such instruction.
+INLINE Words gather_by_loads(const uint16_t *table, int size, Words indices) {
+    typedef uint16_t Entries __attribute__((vector_size(4 * LANES)));
+    Entries entries = (Entries)indices & (uint16_t)(size - 1);
+    UNROLL for (int at = 0; at < 2 * LANES; at++) entries[at] = table[entries[at]];
+    return (Words)entries;
+}
 
 // Prefetches into the cache of level FETCH_LEVEL. The address does not have to be valid.
 INLINE void fetch_soon(const void *base, intptr_t offset) {

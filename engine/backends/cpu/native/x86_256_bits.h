@@ -18,8 +18,10 @@ INLINE void store_bytes(int8_t *target, Ints x) {
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
     _mm_storel_epi64((__m128i *)target, _mm_packs_epi16(shorts, shorts));
 }
-INLINE Words gather(const uint32_t *table, Words indices) {
-    return (Words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
+INLINE Words gather(const uint16_t *table, int size, Words indices) {
+    __m256i low = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices & (size - 1)), 2);
+    __m256i high = _mm256_i32gather_epi32((const int *)table, (__m256i)(indices >> 16 & (size - 1)), 2);
+    return (Words)_mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa);
 }
 INLINE Words look_up(Levels levels, Words codes) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)levels), (__m256i)codes);
