@@ -1,6 +1,6 @@
 """Estimates the host memory that a request's prompts and answers use, so that it can be charged to the request."""
 
-from engine.memory.requests import Charge, RequestMemory
+from engine.memory.requests import Charge
 from engine.protocol.request import Request
 
 _PROMPT_TOKEN_BYTES = 9  # One slot in a list. The integer objects are shared, or were charged with the request's body.
@@ -59,22 +59,3 @@ class OutputCharge:
             self._charge.adjust(change_bytes)
             self._charged_bytes += change_bytes
         return unread_bytes <= _MAX_UNREAD_WHEN_FULL_BYTES or not self._charge.memory.is_overdrawn
-
-
-class SpareCharge:
-    """Counts host memory that an answer can do without. It is granted only if half of `--request-memory` stays free.
-
-    It is not a part of the request's `Charge`, which ends when the client leaves, perhaps in the middle of a step.
-    """
-
-    def __init__(self, memory: RequestMemory) -> None:
-        self._memory, self._nbytes = memory, 0
-
-    def resize(self, nbytes: int) -> bool:
-        """Give back what is held, and hold `nbytes` instead if there is room. Return whether there was."""
-        memory = self._memory
-        with memory.lock:
-            has_room = memory.held_bytes - self._nbytes + nbytes <= memory.limit_bytes // 2
-            before, self._nbytes = self._nbytes, nbytes if has_room else 0
-            memory.change(self._nbytes - before)
-        return has_room

@@ -6,9 +6,9 @@ use these classes.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import structlog
 
@@ -30,6 +30,8 @@ _RESERVE_SHARE = 1 / 16
 _HISTORY_SHARE = 1 / 4
 _SWEEP_AFTER_BYTES = 8 * MIB
 _SWEEP_DELAY_S = 0.1
+
+Value = TypeVar("Value")
 
 
 def allowance_bytes(settings: EngineSettings, main_device: str, *, reads_images: bool = False) -> int:
@@ -53,7 +55,8 @@ class RequestMemory:
     """Totals the host memory that requests hold for their own data, and returns freed heap memory to the system.
 
     It refuses nothing itself. Each request's `Charge` checks the total against `limit_bytes`. Stored
-    conversations (`history`) may use a quarter of that limit, for as long as requests leave it free.
+    conversations (`history`) may use a quarter of that limit, for as long as requests leave it free. `Evictable` data
+    may use what is free after that.
     """
 
     def __init__(self, limit_bytes: int) -> None:
@@ -61,12 +64,18 @@ class RequestMemory:
         self.held_bytes = self.peak_bytes = 0
         self.lock = threading.RLock()
         self.history = HistoryStore(self.lock)
+        self.evictable_bytes = 0
+        self.evictables: dict[Callable[[], None], int] = {}  # The function that drops each, and its size. Oldest first.
         self._unswept_bytes = 0  # Freed by requests, but perhaps still resident.
         self._is_sweep_planned = False
 
     @property
     def is_overdrawn(self) -> bool:
         return self.held_bytes > self.limit_bytes
+
+    @property
+    def free_bytes(self) -> int:
+        return self.limit_bytes - self.held_bytes - self.history.nbytes - self.evictable_bytes
 
     def change(self, nbytes: int) -> None:
         """Add `nbytes`, which may be negative, to the host memory that all requests hold, without checking the limit.
@@ -76,9 +85,11 @@ class RequestMemory:
         with self.lock:
             self.held_bytes += nbytes
             self.peak_bytes = max(self.peak_bytes, self.held_bytes)
-            stored_bytes = self.history.nbytes
+            stored_bytes = self.history.nbytes + self.evictable_bytes
+            while self.evictables and self.free_bytes < 0:
+                next(reversed(self.evictables))()
             self.history.shrink_to(self.limit_bytes - self.held_bytes)
-            self._unswept_bytes += max(-nbytes, 0) + stored_bytes - self.history.nbytes
+            self._unswept_bytes += max(-nbytes, 0) + stored_bytes - self.history.nbytes - self.evictable_bytes
             if self._unswept_bytes >= _SWEEP_AFTER_BYTES and not self._is_sweep_planned:
                 # The delay lets the request finish unwinding first.
                 timer = threading.Timer(_SWEEP_DELAY_S, self._planned_sweep)
@@ -91,7 +102,9 @@ class RequestMemory:
         """Store a conversation in `history`, dropping older ones if need be. Return False if there is no room."""
         with self.lock:
             room_bytes = min(int(self.limit_bytes * _HISTORY_SHARE), self.limit_bytes - self.held_bytes)
-            return self.history.keep(owner, conversation, room_bytes)
+            is_kept = self.history.keep(owner, conversation, room_bytes)
+            self.change(0)
+            return is_kept
 
     def sweep(self) -> None:
         """Return the heap's free memory to the system if requests have freed 8 MiB since last time. It may block."""
@@ -105,6 +118,37 @@ class RequestMemory:
         with self.lock:
             self._is_sweep_planned, self._unswept_bytes = False, 0
         return_freed_memory()
+
+
+class Evictable(Generic[Value]):
+    """Holds one thing that an answer can do without, such as the lookup's index, while `memory` has room for it.
+
+    Any thread may drop it when a request needs the room. It is not a part of the request's `Charge`, which ends when
+    the client leaves, perhaps in the middle of a step.
+    """
+
+    def __init__(self, memory: RequestMemory) -> None:
+        self._memory = memory
+        self.value: Value | None = None
+
+    def replace(self, nbytes: int, create: Callable[[], Value]) -> Value | None:
+        """Drop the value, and then create and return one of `nbytes` if that leaves a quarter of the limit free.
+
+        Without that margin, it could be dropped and built again for every request that comes and goes.
+        """
+        memory = self._memory
+        with memory.lock:
+            self.drop()
+            if memory.free_bytes - nbytes >= memory.limit_bytes // 4:
+                self.value = create()
+                memory.evictables[self.drop] = nbytes
+                memory.evictable_bytes += nbytes
+            return self.value
+
+    def drop(self) -> None:
+        with self._memory.lock:
+            self.value = None
+            self._memory.evictable_bytes -= self._memory.evictables.pop(self.drop, 0)
 
 
 class Charge:

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from engine.errors import Unserved
-from engine.memory.answers import SpareCharge
+from engine.memory.requests import MAX_DEFAULT_ALLOWANCE_BYTES, Evictable, RequestMemory
 from engine.memory.transfer import Transfer
 from engine.prefixes.sequence import CacheUse, SequenceState
 from engine.programs.kv_config import PAGE_TOKENS
@@ -111,7 +111,8 @@ class Job:
     top_logprobs: int | None = None
     prompt_logprobs: bool = False
     draft_budget: int | None = None
-    lookup_charge: SpareCharge | None = None  # For the lookup's index of its tokens.
+    # The lookup's index of its tokens. A job that belongs to no request has an allowance of its own.
+    lookup: Evictable[Any] = field(default_factory=lambda: Evictable(RequestMemory(MAX_DEFAULT_ALLOWANCE_BYTES)))
     uses_cache: bool = True
     cache_salt: str = ""
     has_tools: bool = False  # Agents send tools, and need a different refusal when a prompt can never fit.

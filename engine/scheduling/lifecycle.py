@@ -203,6 +203,7 @@ class Lifecycle:
         for job, _ in leaving:
             self._parking.release_embeddings(job.sequence)
             self._parking.histories.release(job.sequence)
+            job.lookup.drop()
             self._cache.leave(job.sequence)
         if not self.running:
             self._parking.on_idle(leaving[-1][0], Trouble.MEMORY_TAKEN)

@@ -16,8 +16,8 @@ import anyio
 from engine.chat.answer import Answer
 from engine.chat.checks import Check
 from engine.errors import BadRequest, Trouble, Unserved
-from engine.memory.answers import OutputCharge, SpareCharge
-from engine.memory.requests import Charge
+from engine.memory.answers import OutputCharge
+from engine.memory.requests import Charge, Evictable
 from engine.protocol.request import Delta, DraftUse, Event, Finish, Logprob, Report, Request, Timings
 from engine.scheduling.job import Exit, Job, SampledToken
 from engine.serving.loop import ModelQueue
@@ -77,7 +77,7 @@ class Reply:
                 top_logprobs=request.top_logprobs,
                 prompt_logprobs=request.prompt_logprobs,
                 draft_budget=request.draft_budget,
-                lookup_charge=SpareCharge(charge.memory),
+                lookup=Evictable(charge.memory),
                 uses_cache=request.cache_prompt,
                 cache_salt=request.cache_salt,
                 has_tools=request.source is not None and request.source.has_tools,
@@ -211,8 +211,7 @@ class Reply:
         return is_complete
 
     def ended(self, job: Job) -> None:
-        assert job.exit is not None and job.lookup_charge is not None
-        job.lookup_charge.resize(0)
+        assert job.exit is not None
         self._notifier.post(partial(self._note_end, job.exit.error))
 
     def _can_hold(self, new_events: int, *, new_tokens: int) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from math import exp, log, log1p
 from typing import NamedTuple
 
@@ -37,13 +38,11 @@ class NgramProposer(Proposer):
 
 def _lookup_for(job: Job) -> "Lookup | None":
     """Return the job's lookup, or a new and larger one if that is full, or None if there is no memory for that."""
-    notes = job.sequence.proposer_notes
-    if "lookup" not in notes or notes["lookup"].index.capacity < job.length:
-        notes.pop("lookup", None)
+    lookup: Lookup | None = job.lookup.value
+    if not lookup or lookup.index.capacity < job.length:
         capacity = job.length + job.length // 8 + MIN_SPARE_TOKENS
-        if not job.lookup_charge or job.lookup_charge.resize(capacity * BYTES_PER_TOKEN):
-            notes["lookup"] = Lookup(capacity)
-    return notes.get("lookup")
+        lookup = job.lookup.replace(capacity * BYTES_PER_TOKEN, partial(Lookup, capacity))
+    return lookup
 
 
 class _Copy(NamedTuple):

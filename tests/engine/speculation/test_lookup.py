@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.memory.answers import SpareCharge
-from engine.memory.requests import RequestMemory
+from engine.memory.requests import Charge, Evictable, RequestMemory
 from engine.scheduling.job import Job
 from engine.speculation.acceptance import Acceptance
 from engine.speculation.ngram import INDEXED_TOKENS_PER_STEP, NgramProposer
@@ -79,7 +78,7 @@ def test_a_long_prompt_is_indexed_over_several_steps_and_then_costs_no_more(monk
     prompt = random.Random(0).choices(range(50), k=2**17)
     job, steps = job_with(prompt + prompt[:20]), 1
     while not (guessed := guess(job)):
-        assert job.sequence.proposer_notes["lookup"].index.length == steps * INDEXED_TOKENS_PER_STEP
+        assert job.lookup.value.index.length == steps * INDEXED_TOKENS_PER_STEP
         steps += 1
     assert guessed == prompt[20:24] and steps == 9
 
@@ -98,14 +97,24 @@ def test_an_answer_that_outgrows_its_index_keeps_its_earliest_matches():
     assert guess(job) == FILE[3:7]
 
 
-def test_the_index_is_charged_to_its_request_and_does_without_if_memory_is_short():
-    memory, prompt = RequestMemory(2**20), [*range(10_000), 0]
-    first, second = (job_with(prompt, lookup_charge=SpareCharge(memory)) for _ in range(2))
+def test_the_index_is_counted_in_request_memory_and_does_without_if_memory_is_short():
+    memory, prompt = RequestMemory(2**20), [*range(12_000), 0]
+    first, second = (job_with(prompt, lookup=Evictable(memory)) for _ in range(2))
     tracemalloc.start()
     assert guess(first) == [1, 2, 3, 4]
     kept_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert len(prompt) * BYTES_PER_TOKEN < memory.held_bytes == pytest.approx(kept_bytes, rel=0.05)
+    assert len(prompt) * BYTES_PER_TOKEN < memory.evictable_bytes == pytest.approx(kept_bytes, rel=0.05)
     assert guess(second) == []
-    first.lookup_charge.resize(0)
-    assert memory.held_bytes == 0 and guess(second) == [1, 2, 3, 4]
+    first.lookup.drop()
+    assert memory.evictable_bytes == 0 and guess(second) == [1, 2, 3, 4]
+
+
+def test_the_index_gives_way_to_a_request_and_returns_after_it():
+    memory = RequestMemory(2**20)
+    job = job_with([*range(10_000), 0], lookup=Evictable(memory))
+    assert guess(job) == [1, 2, 3, 4]
+    with Charge(memory, "large") as charge:
+        charge.take(800_000)
+        assert job.lookup.value is None and memory.evictable_bytes == 0 and guess(job) == []
+    assert guess(job) == [1, 2, 3, 4]

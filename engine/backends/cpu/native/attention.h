@@ -6,7 +6,8 @@
 //            splits. Each split has its own online softmax, and the splits are merged in order, so the result does not
 //            depend on how the prompt was chunked. With few queries each split is a separate item, and the last to
 //            finish merges them. A masked key adds exactly zero. For a tree node, its ancestors' keys and values are
-//            first copied to the places that they would have in a chain. An f16 tail is one more split, merged last.
+//            first copied to the places that they would have in a chain, once for each branch. An f16 tail is one more
+//            split, merged last.
 //   Limit:   memory bandwidth when decoding, and arithmetic in prefill.
 //   Checked: against ops.Attend in the oracle.
 #pragma once

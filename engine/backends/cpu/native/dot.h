@@ -77,12 +77,11 @@ INLINE void dot_block(Format format, Decoded weights, const ActivationBlock *x, 
 }
 
 // Adds one block's dot products for a whole panel and any number of rows. Taking several rows at once shares the work
-// on each weight, which helps only for 8-bit weights, for 16-bit activations, or when a panel has too few vectors to
-// fill the chains.
+// on each weight, which helps only for 8-bit weights, for 16-bit activations, or with registers to spare.
 INLINE void dot_rows(Format format, const Group *groups, const Words *q, const ActivationBlock *x, int rows, int terms,
                      Floats *sums) {
     int wide_rows = LANES > 4 ? CHAINS : 2;  // More would only slow the portable build.
-    int max_rows = terms == 2 ? wide_rows : format.bits == 8 ? 4 : max(CHAINS / PANEL_VECTORS, 1);
+    int max_rows = terms == 2 ? wide_rows : format.bits == 8 || REGISTERS == 32 ? 4 : max(CHAINS / PANEL_VECTORS, 1);
     UNROLL for (int bit = __builtin_ctz(max_rows); bit >= 0; bit--) {
         int count = 1 << bit, vectors = terms == 2 ? 1 : min(PANEL_VECTORS, CHAINS / count);
         for (; rows >= count; rows -= count, x += count * terms, sums += count * PANEL_VECTORS)

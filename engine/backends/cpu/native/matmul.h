@@ -1,19 +1,23 @@
 // out = W x, for any number of rows and every weight type.
 //   Shapes:  W [out_width, x_width] in panels; x as blocks of integers, or f32 for a float W; out f32. No scratch.
-//   Work:    an item is one panel by up to 128 rows of x. With few rows it is several panels from far apart, so that
-//            each thread reads the matrix as several sequential streams. Each lane computes one output and adds its
-//            blocks in column order, so a row's result does not depend on the number of rows.
+//   Work:    an item is one panel by up to 128 rows of x. With few rows and narrow vectors it is several panels
+//            from far apart, so that each thread reads the matrix as several sequential streams. Each lane computes one
+//            output and adds its blocks in column order, so a row's result does not depend on the number of rows.
 //   Limit:   memory bandwidth for a few rows. Beyond that it is arithmetic, of which scaling takes up to a third.
 //   Checked: against ops.MatMul in the oracle.
 #pragma once
 
 #include "tiles.h"
 
-enum { FEW_ROWS = 4 };  // With more rows than this, arithmetic is the limit, and not memory.
+enum {
+    FEW_ROWS = 4,          // With more rows than this, arithmetic is the limit, and not memory.
+    MIN_THREAD_ITEMS = 4,  // With fewer, a fast core finds nothing to take from a slow one.
+};
 
 INLINE int items_per_row_tile(const Op *op, const Step *step) {
     int panels = ceil_div(op->out_width, PANEL_ROWS);
     int together = live_rows(op, step) <= FEW_ROWS ? tiles_by_type[op->type].max_panels : 1;
+    together = max(1, min(together, panels / (MIN_THREAD_ITEMS * step->threads)));
     return min(panels, ceil_div(panels, together * step->threads) * step->threads);
 }
 
