@@ -119,7 +119,7 @@ class EngineSettings:
 
     @property
     def speculates(self) -> bool:
-        return self.draft_width > 0 and not self.no_draft and not (self.no_lookup and self.draft == NGRAM)
+        return self.draft_width > 0 and not self.no_draft
 
     @property
     def has_draft_model(self) -> bool:

@@ -1,6 +1,7 @@
 """Builds the engine's bookkeeping from a model's header, for both serving and planning. It touches no device."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from engine.backends.choice import Choice
 from engine.loading.default_draft import why_not_mtp
@@ -51,6 +52,8 @@ class Assembly:
         """
         self.model, self.partition, self.pools, self._why_no_draft = partition.model, partition, pools, why_no_draft
         main, draft = pools[MAIN], self.model.draft
+        if settings.no_lookup and not draft:
+            settings = replace(settings, no_draft=True)
         self.scoring = ScoringPool(main.ledger, drafter, main.footprint) if drafter else None
         self.encoding = EncodingPool(main.ledger, self.model.encoder, main.footprint) if self.model.encoder else None
         for pool in filter(None, (self.scoring, self.encoding)):

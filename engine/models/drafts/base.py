@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from engine.errors import StartupError
 from engine.files import ModelFile, Tensor
-from engine.files.blocks import BF16, F16, F32, I32, Q8_0, BlockType
+from engine.files.blocks import BF16, F16, F32, I32, I64, Q8_0, BlockType
 from engine.models.decoder import Decoder, OutputHead
 from engine.models.layout import ModelLayout, Role
 from engine.models.page_layout import PageLayout
@@ -42,7 +42,7 @@ class DraftLayout(ModelLayout):
         self.pages = PageLayout(dict(target.pages.page_bytes))
         self._target_path, self._context, self._context_group = target.file.path, context, len(self.groups)
         # In any other file, a matrix is F32 because it is sensitive to rounding, as a router is.
-        self._is_f32_file = all(tensor.type in (F32, I32) for tensor in file.tensors.values())
+        self._is_f32_file = all(tensor.type in (F32, I32, I64) for tensor in file.tensors.values())
         if context:
             super().next_group(Role.DRAFT_CONTEXT)
 

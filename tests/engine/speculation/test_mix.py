@@ -136,3 +136,10 @@ def test_a_copy_does_not_ask_for_more_width_while_memory_denies_it_the_usual(fil
         squeeze(rig, 0.5)
         rig.finish()
     assert job.draft.accepted and job.draft.granted_width < job.draft.requested_width == 15
+
+
+def test_without_the_lookup_or_a_draft_model_no_width_is_asked_for(files, cpu):
+    with Rig(files["dense"], cpu, draft="auto", no_lookup=True) as rig:
+        job = rig.submit(PROMPT, 4, REPEATING)
+        rig.finish()
+    assert job.draft.requested_width == job.draft.granted_width == 0
