@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from functools import partial
 
 from engine.backends.runner import Runner
 from engine.execution.executor import Executor
@@ -44,13 +45,14 @@ class Eager(Pace):
 class Coach(Proposer):
     """Lets a proposer run, and then overwrites its candidates: random drafts are never right.
 
-    For a random number of positions the true token is among the candidates, often not first; then it is not.
+    For a random number of positions the true token is among the candidates, often not first; then it is not. A decoy
+    that leads is stored first, so the accepted path must be moved. One always does in the first tree with room for it.
     """
 
     def __init__(self, proposer, truth_of, vocabulary, right_levels=None):
         self.proposer, self.is_free, self.truth_of, self.vocabulary = proposer, proposer.is_free, truth_of, vocabulary
         self.after_step, self.prefill, self.must_run = proposer.after_step, proposer.prefill, proposer.must_run
-        self.random, self.right_levels = random.Random(0), right_levels
+        self.random, self.right_levels, self.has_misled = random.Random(0), right_levels, False
 
     def propose(self, proposals, step):
         depths = [each.max_levels for each in proposals]
@@ -59,15 +61,28 @@ class Coach(Proposer):
             truth = self.truth_of(proposal.job)[len(proposal.job.output) :][:depth]
             right = self.random.choice([0, 1, 3, 8, 64]) if self.right_levels is None else self.right_levels
             is_bushy = self.right_levels is None and self.random.random() < 0.7
-            proposal.levels, proposal.branches, proposal.after = [], True, None
+            must_mislead = self.right_levels is None and not self.has_misled and len(truth) > 1
+            if must_mislead:
+                right, is_bushy, self.has_misled = max(right, 1), True, True
+            proposal.levels, proposal.branches, proposal.after, leaders = [], True, None, {}
             for index, token in enumerate(truth):
                 tokens = [(token + shift + (index >= right)) % self.vocabulary for shift in range(3 if is_bushy else 1)]
-                candidates = [Candidate(each, 0.9 if each == token else self._decoy_score(is_bushy)) for each in tokens]
-                proposal.levels.append(sorted(candidates, key=lambda candidate: -candidate.score))
+                proposal.levels.append([Candidate(each, 0.9 if each == token else 0.3) for each in tokens])
+                if is_bushy and index < right and ((must_mislead and not index) or self.random.random() < 0.28):
+                    leaders[tuple(truth[:index])] = tokens[1], token
+            proposal.chances = partial(_with_leaders, proposal.chances, leaders)
 
-    def _decoy_score(self, may_lead):
-        """A decoy that leads is stored first, and the true line must then be moved."""
-        return 0.95 if may_lead and self.random.random() < 0.15 else 0.3
+
+def _with_leaders(chances_after, leaders, path):
+    """Return the chances after `path`, with the decoy that `leaders` has for it just ahead of the true token.
+
+    A better score would not do: the sampler's noise and the lookup count too, and both favour the true token.
+    """
+    chances = chances_after(path)
+    if path in leaders:
+        decoy, token = leaders[path]
+        chances[decoy] = 1.001 * chances[token]
+    return chances
 
 
 class Rig:

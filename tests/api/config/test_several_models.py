@@ -15,7 +15,7 @@ def test_flags_are_every_models_except_those_that_suit_only_one():
     served = models("a.gguf -m b.gguf --model hf:c/d --alias main --draft small.gguf --max-ctx 8K")
     assert list(served) == ["main", "b", "c/d"]
     assert [each.max_ctx for each in served.values()] == [8192] * 3
-    assert [each.draft for each in served.values()] == ["small.gguf", "ngram", "ngram"]
+    assert [each.draft for each in served.values()] == ["small.gguf", "auto", "auto"]
 
 
 def test_a_models_table_overrides_the_flags_and_the_top_level(tmp_path):

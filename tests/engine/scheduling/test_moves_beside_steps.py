@@ -162,12 +162,19 @@ def stopping_before_the_checksum(self, name, header, pieces, read=FakeFolder.rea
     yield from (data for _, data in zip(pieces, read(self, name, header, pieces), strict=False))
 
 
+def simulate_slow_moves(*models):
+    for seed in range(40):
+        simulation = card(models[seed % len(models)], 12, seed, host_bytes=8 * MIB)
+        simulation.use_disk(400 * MIB)
+        simulation.mover.speeds, simulation.mishap_chance = [1], 0.01
+        simulation.run(50)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "fault", "complaint"),
     [
         ((Transfer, "end"), ending_as_if_done, "the answer changed|does not advance"),
-        ((Transfer, "end"), ending_only_when_over, "the answer changed|leaked|waits for nothing"),
         ((Job, "is_paused"), False, "the answer changed|does not advance"),
         ((Moves, "may_stall_streams"), lambda self: True, "longer than two steps"),
         ((FakeFolder, "read"), stopping_before_the_checksum, "the answer changed"),
@@ -175,7 +182,6 @@ def stopping_before_the_checksum(self, name, header, pieces, read=FakeFolder.rea
     ],
     ids=[
         "a failed move counts",
-        "a move outlives its job",
         "a job runs under its move",
         "streams wait for any eviction",
         "no checksum",
@@ -185,8 +191,18 @@ def stopping_before_the_checksum(self, name, header, pieces, read=FakeFolder.rea
 def test_a_planted_bug_in_moves_is_caught(model, hybrid, monkeypatch, target, fault, complaint):
     monkeypatch.setattr(*target, fault)
     with pytest.raises(AssertionError, match=complaint):
-        for seed in range(40):
-            simulation = card((model, hybrid)[seed % 2], 12, seed, host_bytes=8 * MIB)
-            simulation.use_disk(400 * MIB)
-            simulation.mover.speeds, simulation.mishap_chance = [1], 0.01
-            simulation.run(50)
+        simulate_slow_moves(model, hybrid)
+
+
+@pytest.mark.slow
+def test_a_move_that_outlives_its_job_is_caught(model, hybrid, monkeypatch):
+    """With recurrent state, the ledger may object before any invariant is checked: a lease is released twice."""
+    monkeypatch.setattr(Transfer, "end", ending_only_when_over)
+    with pytest.raises(AssertionError, match=r"the answer changed|leaked|waits for nothing"):
+        simulate_slow_moves(model)
+    simulation, stream, newcomer = beside_a_stream(hybrid, Tier.HOST)
+    while len(stream.output) < 8:
+        simulation.turn()
+    simulation.scheduler.dismiss(newcomer, Exit(Event.CANCELLED, "client_left"))
+    with pytest.raises(KeyError, match="RECURRENT"):
+        simulation.finish()

@@ -241,8 +241,8 @@ def test_a_step_that_is_run_again_after_its_state_has_advanced_is_caught(hybrid,
             Simulation.of_seed(hybrid, seed).run(REQUESTS)
 
 
-def letting_the_grammar_raise(self, job, row, drafted=(), add=SamplingBatch.add):
-    add(self, job, row, drafted)
+def letting_the_grammar_raise(self, job, row, *tree, add=SamplingBatch.add):
+    add(self, job, row, *tree)
     if failure := job.failure:
         job.failure = None
         raise failure if isinstance(failure, Broken) else Broken(failure)

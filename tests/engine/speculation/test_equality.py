@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -31,8 +31,9 @@ WIDTHS = (0, 1, 4, 22, 64)
 CASES = [(range(3, 60), GREEDY), (range(40, 49), SEEDED)]
 
 
-def plain_picks(target, devices, tokens, **options):
-    with Rig(target, *devices, no_draft=True, **options) as rig:
+@cache
+def plain_picks(target, device, tokens, **options):
+    with Rig(target, device, no_draft=True, **options) as rig:
         jobs = [rig.submit(prompt, tokens, sampling) for prompt, sampling in CASES]
         rig.finish()
         return [rig.picks[job] for job in jobs]
@@ -68,7 +69,7 @@ def speculate(rig, tokens, pressed):
 @pytest.mark.parametrize(("target", "draft"), PAIRS)
 def test_tokens_equal_plain_decoding(files, cpu, target, draft, width):
     """Every draft model runs alone, and under memory pressure also beside the lookup."""
-    expected = plain_picks(files[target], [cpu], 150)
+    expected = plain_picks(files[target], cpu, 150)
     for pressed in (False, True):
         mixes = draft == "ngram" or (pressed and target == "hybrid")
         options = {"draft": str(files[draft]), "budget": width, "no_lookup": not mixes}
@@ -88,7 +89,7 @@ def test_tokens_equal_plain_decoding(files, cpu, target, draft, width):
 @pytest.mark.parametrize(("target", "draft"), PAIRS)
 def test_tokens_equal_plain_decoding_on_cuda(files, cuda, target, draft):
     """Widths are asked for by the requests, and change from one step to the next."""
-    expected = plain_picks(files[target], [cuda], 36)
+    expected = plain_picks(files[target], cuda, 36)
     options = {"draft": str(files[draft]), "no_lookup": target == "dense" and draft != "ngram"}
     with Rig(files[target], cuda, coach=coach_for(expected), **options) as rig:
         jobs, widths = [rig.submit(prompt, 36, sampling) for prompt, sampling in CASES], random.Random(0)
@@ -115,10 +116,10 @@ def test_the_trees_of_dflash_2s_own_selector_change_no_token(files, cpu, tmp_pat
     assert answers[0] == answers[1] == answers[2]
 
 
-@pytest.mark.parametrize("cache", ["q8_0", "tq3_0"])
-def test_a_quantised_cache_is_rolled_back_too(files, cpu, cache):
-    kv_config = {"cache_type_k": cache, "cache_type_v": cache, "fa_window": 40}
-    expected = plain_picks(files["hybrid"], [cpu], 90, **kv_config)
+@pytest.mark.parametrize("cache_type", ["q8_0", "tq3_0"])
+def test_a_quantised_cache_is_rolled_back_too(files, cpu, cache_type):
+    kv_config = {"cache_type_k": cache_type, "cache_type_v": cache_type, "fa_window": 40}
+    expected = plain_picks(files["hybrid"], cpu, 90, **kv_config)
     with Rig(
         files["hybrid"], cpu, draft=str(files["dflash"]), budget=22, coach=coach_for(expected), **kv_config
     ) as rig:
@@ -128,7 +129,7 @@ def test_a_quantised_cache_is_rolled_back_too(files, cpu, cache):
 @pytest.mark.parametrize("draft", [*DRAFTS[1:], "mtp", "dflash2", "reduced"])
 def test_a_draft_may_be_on_a_third_device(files, cpu, draft):
     """Each segment is run by the same kernels, so even the draft's own logits must not change."""
-    expected, seen = plain_picks(files["hybrid"], [cpu], 40), []
+    expected, seen = plain_picks(files["hybrid"], cpu, 40), []
     divided = Split(embedding=True, layers=1, draft_site=2)
     for devices, placement in (([cpu], None), ([cpu, CpuDevice(1), CpuDevice(1)], divided)):
         options = {"draft": str(files[draft]), "coach": coach_for(expected), "placement": placement}
@@ -142,7 +143,7 @@ def test_a_draft_may_be_on_a_third_device(files, cpu, draft):
 @pytest.mark.parametrize("mishap", ["pause", "park", "preemption", "chunks", "deep acceptance"])
 @pytest.mark.parametrize("draft", [*DRAFTS[1:], "mtp"])
 def test_a_drafts_context_has_no_holes(files, cpu, draft, mishap):
-    expected, (prompt, _), options = plain_picks(files["hybrid"], [cpu], 60), CASES[0], {"draft": str(files[draft])}
+    expected, (prompt, _), options = plain_picks(files["hybrid"], cpu, 60), CASES[0], {"draft": str(files[draft])}
     with Rig(files["hybrid"], cpu, coach=partial(coach_for(expected), right_levels=0), budget=4, **options) as rig:
         undisturbed = rig.watch_draft()
         rig.submit(prompt, 60)

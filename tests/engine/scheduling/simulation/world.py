@@ -350,8 +350,10 @@ class Simulation:
         has_room = self.settings.max_running > 1 and not stream.endings and not newcomer.endings
         if has_room and self.assembly.planner.has_room_for([*stream.jobs, *newcomer.jobs]):
             while not newcomer.endings:
+                length = stream.jobs[0].length
                 self.turn()
-                self.now_s += 0.1
+                if stream.jobs[0].length > length:  # Steps are slow here. A turn that waits for a move is only a tick.
+                    self.now_s += 0.1
             is_served = newcomer.jobs[0].machine.state is State.DONE
             assert is_served and not stream.endings, "the scheduler stayed starved after memory returned"
             self.seen["served after memory returned"] += 1
