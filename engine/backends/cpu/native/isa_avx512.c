@@ -36,12 +36,14 @@ INLINE Words gather(const uint16_t *table, int size, Words indices) {
     }
     // One permutation looks up 64 entries. For a small table, several of them take far less time than a gather.
     __m512i found[8];
-    UNROLL for (int part = 0; part < size / 64; part++)
+    int parts = size / 64, bits = __builtin_ctz(parts);
+    UNROLL for (int part = 0; part < parts; part++)
         found[part] = _mm512_permutex2var_epi16((__m512i)load_words(table + 64 * part), (__m512i)indices,
                                                 (__m512i)load_words(table + 64 * part + 32));
-    UNROLL for (int bit = 6; bit < __builtin_ctz(size); bit++) {
-        __mmask32 is_set = _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(1 << bit));
-        UNROLL for (int part = 0; part < size >> (bit + 1); part++)
+    UNROLL for (int bit = 0; bit < bits; bit++) {
+        __mmask32 is_set = _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(64 << bit));
+        parts /= 2;
+        UNROLL for (int part = 0; part < parts; part++)
             found[part] = _mm512_mask_blend_epi16(is_set, found[2 * part], found[2 * part + 1]);
     }
     return (Words)found[0];
