@@ -2,7 +2,8 @@
 
 A real server on the idle card streams to a client over HTTP. The answer copies the prompt with an edit now and then, so
 the lookup has tokens to propose and some are rejected. A sample is all the CPU time from one step's result to the
-next one's, whether or not a real card would be busy meanwhile. `python -m benchmarks.tree_overhead` runs this alone.
+next one's, whether or not a real card would be busy meanwhile, less that of the stand-ins for the card and the model.
+`python -m benchmarks.tree_overhead` runs this alone.
 """
 
 import statistics

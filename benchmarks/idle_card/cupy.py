@@ -61,9 +61,12 @@ class Stream(Inert):
 
     def synchronize(self, *_: object, **__: object) -> None:
         if self.launched_s is not None:
-            os.write(_gaps, b"%.9f\n" % (self.launched_s - self._completed_s))
-            time.sleep(STEP_S)
-            self.launched_s, self._completed_s = None, time.perf_counter()
+            self.finish_graph(self.launched_s)
+
+    def finish_graph(self, launched_s: float) -> None:
+        os.write(_gaps, b"%.9f\n" % (launched_s - self._completed_s))
+        time.sleep(STEP_S)
+        self.launched_s, self._completed_s = None, time.perf_counter()
 
 
 class Graph:
@@ -73,7 +76,11 @@ class Graph:
 
 def _copy(target: int, source: int, nbytes: int, kind: int, stream: int) -> None:
     if target < FIRST_ADDRESS:
-        ctypes.memset(target, 0, nbytes)
+        read_zeros(target, nbytes)
+
+
+def read_zeros(target: int, nbytes: int) -> None:
+    ctypes.memset(target, 0, nbytes)
 
 
 # A card that computes nothing would fail the start-up check of its kernels. No verdict is written.
