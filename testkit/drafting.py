@@ -13,7 +13,7 @@ from engine.models.model import open_model
 from engine.models.partition import Partition
 from engine.programs.program import Purpose
 from engine.protocol.request import Sampling
-from engine.scheduling.job import Job
+from engine.scheduling.job import Job, SampledToken
 from engine.settings import NGRAM, EngineSettings
 from engine.speculation.choice import proposers_for
 from engine.speculation.pace import Pace
@@ -169,6 +169,10 @@ class Rig:
 
     def started(self):
         self.promised = True
+
+    def add_run(self, job, tokens):
+        self.picks[job] += map(SampledToken, tokens)
+        return True
 
     def add_token(self, job, pick):
         self.picks[job].append(pick)

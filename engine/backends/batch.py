@@ -1,11 +1,11 @@
 """Defines the Batch, which holds the inputs that change from step to step. The kernels read the same record layouts."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count, starmap
+from itertools import count, repeat, starmap
 from struct import Struct
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from engine.protocol.images import PromptImages
 from engine.protocol.request import BIAS
 
 REPEAT_WINDOW_TOKENS = 64  # The sampling kernels have this too.
+
+Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
 class Row(NamedTuple):
@@ -161,15 +163,18 @@ class Batch:
                 Run(first_row, 1, False, computed_tokens, computed_tokens, first_visit, 1, advances, recurrent)
             )
             return
-        parents = range(-1, len(tokens) - 1) if parents is None else parents
-        positions: list[int] = []
-        for parent in parents:
-            positions.append(computed_tokens if parent < 0 else positions[parent] + 1)
+        chain = range(-1, len(tokens) - 1)
+        parents = chain if parents is None else parents
+        if parents is chain or parents == [*chain]:
+            positions = [*range(computed_tokens, computed_tokens + len(tokens))]
+        else:
+            positions = []
+            for parent in parents:
+                positions.append(computed_tokens if parent < 0 else positions[parent] + 1)
         last_position = max(positions)
-        self.rows += (
-            Row(token, position, slot, -1 if parent < 0 else first_row + parent, first_page, last_position)
-            for token, position, slot, parent in zip(tokens, positions, count(computed_tokens), parents)
-        )
+        parent_rows = [-1 if parent < 0 else first_row + parent for parent in parents] if first_row else parents
+        shared = map(repeat, (first_page, last_position, *Row._field_defaults.values()))
+        self.rows += from_columns(Row, tokens, positions, count(computed_tokens), parent_rows, *shared)
         is_tree, visits = last_position < computed_tokens + len(tokens) - 1, len(tokens)
         if is_tree and recurrent:
             assert not advances and positions.count(computed_tokens) == 1, (
@@ -206,11 +211,12 @@ class Batch:
         """
         accepted = Batch(pages=self.pages, window_pages=self.window_pages, packed_pages=self._last_packed_pages)
         for run, path in zip(self.runs, paths, strict=True):
-            slots = dict(zip(dict.fromkeys([*path, *range(run.rows)]), count(run.computed_tokens)))
-            accepted.rows += [
-                Row._make((tokens[run.first_row + index], row.position, slots[index], *row[3:]))
-                for index, row in enumerate(self.rows[run.first_row : run.first_row + run.rows])
-            ]
+            rows = slice(run.first_row, run.first_row + run.rows)
+            _, positions, slots, *others = zip(*self.rows[rows], strict=True)
+            if [*path] != [*range(len(path))]:
+                slot_of = dict(zip(dict.fromkeys([*path, *range(run.rows)]), count(run.computed_tokens)))
+                slots = tuple(slot_of[index] for index in range(run.rows))
+            accepted.rows += from_columns(Row, tokens[rows], positions, slots, *others)
             accepted.runs.append(Run(*run[:5], len(accepted.visits), len(path), True, run.recurrent))
             accepted.visits += [run.first_row + index for index in path]
         return accepted
@@ -260,6 +266,14 @@ class Batch:
             for (table, index), page in self.window_pages.items():
                 addresses[table * table_pages + index] = page.address
         return addresses.tobytes()
+
+
+def from_columns(kind: type[Record], *columns: Iterable[Any]) -> Iterator[Record]:
+    """Return named tuples from a column for each of their fields, until the shortest ends.
+
+    It is several times faster than calling `kind`, whose constructor is Python code.
+    """
+    return map(tuple.__new__, repeat(kind), zip(*columns, strict=False))
 
 
 def path_to(node: int, parents: Sequence[int]) -> list[int]:

@@ -125,7 +125,7 @@ class Device(Protocol):
     def wait(self) -> None:
         """Block until all queued work has completed."""
 
-    def read_later(self, buffer: Buffer, offset: int, nbytes: int) -> Callable[[], NDArray[np.uint8]]:
+    def read_later(self, buffer: Buffer, offset: int, nbytes: int) -> Callable[[], memoryview]:
         """Queue a copy of a range of `buffer` to the host, and return a function that waits for it and returns it.
 
         One wait serves all the copies queued by then. The buffer may be changed or freed as soon as this returns.
@@ -184,8 +184,9 @@ class HostDevice:
     def wait(self) -> None:
         """Do nothing, since nothing is ever queued."""
 
-    def read_later(self, buffer: Buffer, offset: int, nbytes: int) -> Callable[[], NDArray[np.uint8]]:
-        data = buffer.read(offset, nbytes)
+    def read_later(self, buffer: Buffer, offset: int, nbytes: int) -> Callable[[], memoryview]:
+        assert isinstance(buffer, HostBuffer)
+        buffer.read_into(offset, data := memoryview(bytearray(nbytes)))
         return lambda: data
 
     def leave_running(self) -> None:

@@ -30,6 +30,11 @@ def gumbel_noise(seed: int, position: int, tokens: Sequence[int] | NDArray[Any])
     return noise
 
 
+def token_noise(seed: int, position: int, token: int) -> float:
+    """Return `gumbel_noise` for one token."""
+    return -log(-log1p(-_uniform(_splitmix64(seed, position), token)))
+
+
 def _uniform(key: int, token: Any) -> Any:
     """Return a random number strictly between 0 and 1 for a token, or for each of an array of them."""
     bits = (token + (key & 0xFFFFFFFF)) * 0x9E3779B1 & 0xFFFFFFFF

@@ -56,6 +56,7 @@ class Runner:
         self._expert_copies = ExpertCopies(partition.host_experts, pools, devices)
         # By site, with the count of changes at which each was built.
         self._bindings: dict[int, tuple[int, Bindings]] = {}
+        self._places: dict[tuple[Shape, Rows], tuple[int, int]] = {}  # The site and offset of each result read.
         self.device_s = 0.0  # The total time that the devices have spent running programs.
         self._queued_at_s: float | None = None  # When the program began whose results are about to be waited for.
 
@@ -245,13 +246,13 @@ class Runner:
         """
         raw = self._raw_later(shape, result, rows.start * result.row_bytes, len(rows) * result.row_bytes)
         dtype: np.dtype[Any] = result.format.value
-        return lambda: raw().view(dtype).reshape(len(rows), -1)
+        return lambda: np.frombuffer(raw(), dtype).reshape(len(rows), -1)
 
     def logit(self, shape: Shape, output: int, token: int) -> np.float32:
         """Return one token's logit in one output row of the program that has just run, without copying the row."""
         logits, nbytes = self.model.logits, np.float32().nbytes
         raw = self._raw_later(shape, logits, output * logits.row_bytes + token * nbytes, nbytes)
-        return np.float32(raw().view(np.float32)[0])
+        return np.float32(np.frombuffer(raw(), np.float32)[0])
 
     def sampled_tokens(self, shape: Shape, count: int) -> list[tuple[int, float]]:
         """Return the first `count` tokens that the last program sampled, each with its log-probability.
@@ -261,7 +262,7 @@ class Runner:
         if not count:
             return []
         tokens = self.model.sampled_tokens
-        return list(SAMPLED_TOKEN.iter_unpack(self._raw_later(shape, tokens, 0, count * tokens.row_bytes)().data))
+        return list(SAMPLED_TOKEN.iter_unpack(self._raw_later(shape, tokens, 0, count * tokens.row_bytes)()))
 
     def write(self, shape: Shape, rows: Rows, values: NDArray[np.float32], first_row: int = 0) -> None:
         """Write `values` to the scratch `rows` from `first_row` on, as an input of the program that is about to run."""
@@ -290,12 +291,15 @@ class Runner:
         raw = self._scratch(segment.site).read(segment.program.offsets[choices], rows * choices.row_bytes)
         self._pools[layer.card].expert_cache.count_uses(layer, raw.view(choices.format.value)["expert"])
 
-    def _raw_later(self, shape: Shape, result: Rows, offset: int, nbytes: int) -> Callable[[], NDArray[np.uint8]]:
+    def _raw_later(self, shape: Shape, result: Rows, offset: int, nbytes: int) -> Callable[[], memoryview]:
         """Begin to read `nbytes` from `offset` within a result, and return a function that finishes that."""
-        site, start = self._partition.site_holding(shape, result), self.model.program(shape).offsets[result] + offset
-        copied = self._devices[site].read_later(self._scratch(site), start, nbytes)
+        if not (place := self._places.get((shape, result))):
+            place = self._partition.site_holding(shape, result), self.model.program(shape).offsets[result]
+            self._places[shape, result] = place
+        site, start = place
+        copied = self._devices[site].read_later(self._scratch(site), start + offset, nbytes)
 
-        def finish() -> NDArray[np.uint8]:
+        def finish() -> memoryview:
             data = copied()
             if self._queued_at_s is not None:
                 self.device_s += time.monotonic() - self._queued_at_s

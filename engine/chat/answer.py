@@ -1,12 +1,14 @@
 """Turns the tokens of one answer into events: text, reasoning, tool calls and the finish."""
 
+from collections.abc import Sequence
+
 from engine.chat.checks import Check
 from engine.chat.families import Family
 from engine.chat.family_reader import FamilyReader
 from engine.chat.parts import CallEnd, Part
 from engine.chat.reader import Reader
 from engine.chat.spelling import tag_tokens
-from engine.protocol.request import Delta, Event, Finish, Logprob, Request
+from engine.protocol.request import Delta, Event, Finish, Logprob, Request, Thought
 from engine.text import Stops, TextStream, Tokenizer
 
 
@@ -28,6 +30,7 @@ class Answer:
         self._stops = Stops(request.stop)
         self._ends_with_call = form is not None and not form.parallel_calls
         self._has_called = False
+        self.may_end_early = bool(request.stop) or self._ends_with_call  # Whether `is_complete` can become true.
 
     @property
     def is_complete(self) -> bool:
@@ -54,6 +57,19 @@ class Answer:
         if events and isinstance(events[0], Delta):
             return [Delta(self._choice, events[0].text, [logprob]), *events[1:]]
         return [Delta(self._choice, "", [logprob]), *events]
+
+    def push_run(self, tokens: Sequence[int]) -> list[Event | Check]:
+        """Do as `push` for each token, but join neighbouring texts into one event. `may_end_early` must be false."""
+        if self._reader is None:
+            return self._deltas(self._text.push_run(tokens))
+        events: list[Event | Check] = []
+        for token in tokens:
+            for event in self.push(token):
+                if events and isinstance(event, Delta | Thought) and isinstance(last := events[-1], type(event)):
+                    events[-1] = type(event)(self._choice, last.text + event.text)
+                else:
+                    events.append(event)
+        return events
 
     def end(self, *, is_cut: bool) -> list[Event | Check]:
         """End the answer, and return the events for all the text that was held back, and then the Finish event.

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import repeat, takewhile
 
 import numpy as np
 
-from engine.backends.batch import Batch, Run
+from engine.backends.batch import Batch, Run, from_columns
 from engine.backends.runner import Feed, Runner
 from engine.errors import STEP_ERRORS, StateSpoiled
 from engine.execution.encoding import ImageRunner
@@ -137,30 +137,30 @@ class Executor:
             runs = dict(zip(step.rows, batches[MAIN].runs, strict=True))
             results = self._runner.sampled_tokens(shape, len(sampling.rows))
             output_of = {each.row: output for output, each in enumerate(sampling.rows)}
-            # By row, for each job that has a tree. Every row of a tree is an output.
-            tokens = {
-                job: [results[output_of[runs[job].first_row + row]][0] for row in range(runs[job].rows)]
-                for job in trees
-            }
-            paths = {
-                job: _accepted_rows(run, trees.get(job), tokens.get(job, ()), sampling) for job, run in runs.items()
-            }
+            tokens: dict[Job, list[int]] = {}  # By row, for each job that has a tree.
+            paths: dict[Job, Sequence[int]] = {}  # The rows that stay in each job's sequence, counted from its first.
             for job, run in runs.items():
-                if positions := job.logprob_positions(run.rows):
+                if tree := trees.get(job):  # Every row of a tree is an output.
+                    first = output_of[run.first_row]
+                    tokens[job] = [token for token, _ in results[first : first + run.rows]]
+                    paths[job] = _accepted_rows(run, tree, tokens[job], sampling)
+                    continue
+                paths[job] = range(run.rows)
+                if job.prompt_logprobs and (positions := job.logprob_positions(run.rows)):
                     first = output_of[run.first_row + positions.start - run.computed_tokens]
                     job.new_logprobs = self._prompt_logprobs(job, positions, shape, first, results)
-            new_tokens = {}
+            new_tokens, last_rows = {}, {}
             for job in step.sampled:
-                sampled_rows = paths[job] if job in trees else paths[job][-1:]
-                outputs = (output_of[runs[job].first_row + row] for row in sampled_rows)
-                new_tokens[job] = [self._with_logprobs(job, shape, output, *results[output]) for output in outputs]
+                path, first_row = paths[job], runs[job].first_row
+                outputs = [output_of[first_row + row] for row in (path if job in trees else path[-1:])]
+                new_tokens[job] = self._sampled_tokens(job, shape, outputs, results)
+                last_rows[job] = first_row + path[-1]
 
             if self._needs_followup(shape, paths):
                 successors = _successors(step, tokens, new_tokens)
                 accepted = [batch.with_accepted([*paths.values()], successors) for batch in batches]
                 self._runner.run(shape, accepted, followup=True)
                 has_advanced = True
-            last_rows = {job: runs[job].first_row + paths[job][-1] for job in new_tokens}
             seconds = self._clock_s() - started_s
             self._speculator.learn(step, shape, last_rows, new_tokens, len(batches[MAIN].rows), seconds)
             return list(new_tokens.values())
@@ -209,6 +209,14 @@ class Executor:
             logprobs.append(Logprob(token, float(gap + np.float32(best_logprob)), top))
         return logprobs
 
+    def _sampled_tokens(
+        self, job: Job, shape: Shape, outputs: Sequence[int], results: Sequence[tuple[int, float]]
+    ) -> list[SampledToken]:
+        """Return the tokens at these rows of the logits, with any log-probabilities that their job asked for."""
+        if job.top_logprobs is None:
+            return list(from_columns(SampledToken, [results[output][0] for output in outputs], repeat(None)))
+        return [self._with_logprobs(job, shape, output, *results[output]) for output in outputs]
+
     def _with_logprobs(self, job: Job, shape: Shape, output: int, token: int, logprob: float) -> SampledToken:
         """Return a sampled token with the log-probabilities that its job asked for. `output` is its row of the logits.
 
@@ -235,19 +243,20 @@ class Executor:
         """
         if self.model.op_lists[Purpose.PLAIN, True].followup:
             return True
-        has_moved = any(path[-1] >= len(path) for path in paths.values())
-        return shape.purpose is Purpose.VERIFY and (has_moved or self.model.recurrent_bytes > 0)
+        return shape.purpose is Purpose.VERIFY and (
+            self.model.recurrent_bytes > 0 or any(path[-1] >= len(path) for path in paths.values())
+        )
 
 
-def _accepted_rows(run: Run, tree: Tree | None, tokens: Sequence[int], sampling: SamplingBatch) -> Sequence[int]:
-    """Return the rows of one job that stay in its sequence, counted from the job's first row.
+def _accepted_rows(run: Run, tree: Tree, tokens: Sequence[int], sampling: SamplingBatch) -> Sequence[int]:
+    """Return the rows of a job's draft tree that stay in its sequence, counted from the job's first row.
 
-    Without a draft `tree`, those are all of them. With one, they are its root and the path of draft tokens that match
-    the `tokens` sampled at its rows, up to any that the job's grammar could not follow.
+    They are its root and the path of draft tokens that match the `tokens` sampled at its rows, up to any that the job's
+    grammar could not follow.
     """
-    if tree is None:
-        return range(run.rows)
     path = tree.accepted(tokens)
+    if not sampling.dropped_rows:
+        return path
     return list(takewhile(lambda index: run.first_row + index not in sampling.dropped_rows, path))
 
 

@@ -7,11 +7,12 @@ tokens of each sequence, once, however long its output and however many rows it 
 
 from array import array
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.backends.batch import REPEAT_WINDOW_TOKENS, Biases, Penalties, SamplingRow
+from engine.backends.batch import REPEAT_WINDOW_TOKENS, Biases, Penalties, SamplingRow, from_columns
 from engine.errors import Unserved
 from engine.protocol.constraint import Mask
 from engine.protocol.request import BIAS, Logprob
@@ -47,9 +48,11 @@ class SamplingBatch:
         masks = self._add_masks(job, first_row, tokens, parents) if job.constraint else [-1] * len(tokens)
         shared = (how.temperature, min(how.top_k, 2**31 - 1), how.top_p, how.min_p, *biases)
         seed, wants_logprob = job.seed, job.top_logprobs is not None
-        self.rows += [
-            SamplingRow(seed, row, *shared, mask, wants_logprob, penalties) for row, mask in enumerate(masks, first_row)
-        ]
+        if len(masks) == 1:  # A fast path, since every decode step takes it.
+            self.rows.append(SamplingRow(seed, first_row, *shared, masks[0], wants_logprob, penalties))
+        else:
+            columns = (*map(repeat, shared), masks, repeat(wants_logprob), repeat(penalties))
+            self.rows += from_columns(SamplingRow, repeat(seed), range(first_row, first_row + len(masks)), *columns)
 
     def add_likeliest(self, row: int) -> None:
         """Add the settings to find the likeliest token at `row` and its log-probability, with no bias or mask."""

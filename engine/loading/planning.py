@@ -202,6 +202,9 @@ class _Nobody:
 
     def started(self) -> None: ...
 
+    def add_run(self, job: Job, tokens: Sequence[int]) -> bool:
+        return False
+
     def add_token(self, job: Job, pick: SampledToken) -> bool:
         return False
 

@@ -119,6 +119,11 @@ class HostBuffer:
     def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
         return self.bytes[offset : offset + nbytes].copy()
 
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fill `target` from `offset` on. For a step's few bytes, this is much quicker than NumPy."""
+        with memoryview(self._mapping) as view:
+            target[:] = view[offset : offset + len(target)]
+
     def write(self, offset: int, data: NDArray[np.uint8]) -> None:
         self.bytes[offset : offset + data.size] = data
 

@@ -52,6 +52,12 @@ class Owner(Protocol):
         An exception fails only this request.
         """
 
+    def add_run(self, job: "Job", tokens: Sequence[int]) -> bool:
+        """Take several next tokens of a decoding job and return True, or take none if the answer might stop at one.
+
+        They have no log-probabilities, and do not reach `max_tokens`. An exception fails only this request.
+        """
+
     def add_prompt_logprob(self, job: "Job", logprob: Logprob) -> None:
         """Take the log-probability of a job's next prompt token. Each is given once, even if the job is preempted.
 

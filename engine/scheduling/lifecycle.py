@@ -144,6 +144,20 @@ class Lifecycle:
         elif len(job.output) == job.max_tokens:
             self.dismiss(job, Exit(Event.FINISHED, "length"))
 
+    def add_run(self, job: Job, tokens: Sequence[int]) -> bool:
+        """Do as `add_token` for all of a step's tokens at once, and return True, unless one might end the answer."""
+        if job.exit or job.failure or job.top_logprobs is not None or len(tokens) > job.room_tokens:
+            return False
+        try:
+            if not job.owner.add_run(job, tokens):
+                return False
+        except Exception as error:
+            job.failure = error
+        job.output += tokens
+        for token in tokens:
+            job.output_counts[token] = job.output_counts.get(token, 0) + 1
+        return True
+
     def finish_pooled(self, job: Job) -> None:
         """PREFILL → REPARK, for an input that now has its embedding or score, and so nothing to decode."""
         if job.failure is None:

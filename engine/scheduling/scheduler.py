@@ -256,6 +256,8 @@ class Scheduler:
             eviction = self._cache.store.make_room(self._next_pages, "memory_short")
             if eviction and eviction not in self.moves.in_flight:
                 return eviction
+            if not eviction and not self.neighbours:
+                self._next_pages = None  # The room is there, and stays for as long as the step repeats.
         return self._cache.disk.next_write() if self._cache.disk else None
 
     def _plan_for_jobs(self) -> Action | None:
@@ -388,6 +390,9 @@ class Scheduler:
             return
         accepted_count = len(tokens) - 1
         job.sequence.computed_tokens += accepted_count
+        if accepted_count and self.lifecycle.add_run(job, [each.token for each in tokens]):
+            job.draft.accepted += accepted_count
+            return
         for index, sampled in enumerate(tokens):
             if job.exit is not None or job.failure is not None:
                 job.sequence.surplus_tokens.append(sampled.token)

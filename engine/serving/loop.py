@@ -27,6 +27,10 @@ Result = TypeVar("Result")
 MAX_FLUSH_S = 3.0  # For writing to the disk cache at shutdown. Container runtimes allow 10 s, and draining may take 7.
 
 
+def _log_error(event: str, **fields: object) -> None:
+    log.error(event, **fields)  # Just naming `log.error` binds a logger, which is too slow for every step.
+
+
 class StepLoop:
     """Runs the scheduler's actions (steps and cache transfers) one at a time, on its own thread, until it is stopped.
 
@@ -144,7 +148,7 @@ class StepLoop:
     def _run_action(self, index: int, action: Action, on_device_lost: Callable[[], object]) -> None:
         scheduler, executor = self._schedulers[index], self._executors[index]
         bystanders = self._rotation.hold_others(index, action)
-        outcome = carry_out(action, scheduler, executor, self._unlocked, self._mover.start, log.error)
+        outcome = carry_out(action, scheduler, executor, self._unlocked, self._mover.start, _log_error)
         self._rotation.release_others(bystanders, is_device_lost=outcome is Outcome.DEVICE_LOST)
         if outcome is Outcome.DEVICE_LOST:
             self.close(cut_short=True)

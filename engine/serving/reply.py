@@ -210,6 +210,17 @@ class Reply:
         self._send(events)
         return is_complete
 
+    def add_run(self, job: Job, tokens: Sequence[int]) -> bool:
+        answer = self._answers[job]
+        if not answer or answer.may_end_early or not self._end_tokens.isdisjoint(tokens):
+            return False
+        if self._stop_tokens and any(token in self._stop_tokens for token in tokens):
+            return False
+        events = answer.push_run(tokens)
+        self._can_hold(len(events), new_tokens=len(tokens))
+        self._send(events)
+        return True
+
     def ended(self, job: Job) -> None:
         assert job.exit is not None
         self._notifier.post(partial(self._note_end, job.exit.error))

@@ -1,12 +1,13 @@
 """Learns how likely a draft token is to be accepted, from the scores that the proposers gave it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum, auto
 from math import exp, log
 from operator import mul
 from typing import NamedTuple
 
 MIN_SCORE = 1e-4
+SURE_LOG_ODDS = log((1 - MIN_SCORE) / MIN_SCORE)  # Those of the highest score that is believed.
 SHARED_RATE = 0.01  # The learning rate of the weights that all answers share.
 ANSWER_RATE = 0.05  # The learning rate of one answer's own bias, which has only a few dozen tokens to learn from.
 NEARLY_CERTAIN = 0.95
@@ -60,10 +61,17 @@ class Acceptance:
 
     def chances(self, of_model: Scores, of_lookup: Scores) -> dict[int, float]:
         """Return, for each token that either offers, the chance that the target samples it at this position."""
+        if not of_model:
+            return dict(zip(of_lookup, self.lone_chances(map(_log_odds, of_lookup.values())), strict=True))
         limit = 1 - self._surprises / self._certain_tokens
-        if not of_model:  # A fast path, for the lookup alone.
-            return {token: min(self._regress_lookup(_log_odds(score)), limit) for token, score in of_lookup.items()}
         return {each.token: min(each.regressed * each.share, limit) for each in self._estimates(of_model, of_lookup)}
+
+    def lone_chances(self, score_log_odds: Iterable[float]) -> list[float]:
+        """Return the chances of tokens that the lookup offers where no model does, from their scores' log-odds."""
+        bias, weight = self._weights[Source.LOOKUP]
+        bias, limit = bias + self._biases[Source.LOOKUP], 1 - self._surprises / self._certain_tokens
+        chances = [_logistic(bias + weight * log_odds) for log_odds in score_log_odds]
+        return [chance if chance < limit else limit for chance in chances]
 
     def learn(self, of_model: Scores, of_lookup: Scores, sampled: int) -> None:
         """Move the weights by one step of gradient descent, given the token that the target sampled."""
@@ -73,11 +81,23 @@ class Acceptance:
                 if source is not Source.MODEL or sampled not in of_lookup:
                     self._descend(source, inputs, (token == sampled) - regressed)
         # The lookup's own regression learns beside a model too, since it decides whether the model runs.
-        for token, score in of_lookup.items():
-            regressed = self._regress_lookup(log_odds := _log_odds(score))
-            if not of_model:
-                self._count_if_certain(regressed, token == sampled)
-            self._descend(Source.LOOKUP, (1.0, log_odds), (token == sampled) - regressed)
+        hits = [token == sampled for token in of_lookup]
+        self.learn_lone(map(_log_odds, of_lookup.values()), hits, counts_surprises=not of_model)
+
+    def learn_lone(
+        self, score_log_odds: Iterable[float], hits: Iterable[bool], *, counts_surprises: bool = True
+    ) -> None:
+        """Move the weights of `lone_chances` by one step for each of `hits`, which say whether a token was sampled."""
+        weights, own_bias = self._weights[Source.LOOKUP], self._biases[Source.LOOKUP]
+        for log_odds, is_hit in zip(score_log_odds, hits, strict=False):
+            regressed = _logistic(own_bias + weights[0] + weights[1] * log_odds)
+            if counts_surprises:
+                self._count_if_certain(regressed, is_hit)
+            error = is_hit - regressed
+            own_bias += ANSWER_RATE * error
+            weights[0] += SHARED_RATE * error
+            weights[1] += SHARED_RATE * error * log_odds
+        self._biases[Source.LOOKUP] = own_bias
 
     def _count_if_certain(self, chance: float, is_hit: bool) -> None:
         if chance > NEARLY_CERTAIN:
@@ -104,19 +124,17 @@ class Acceptance:
         return estimates
 
     def _regress(self, source: Source, inputs: Sequence[float]) -> float:
-        log_odds = self._biases[source] + sum(map(mul, self._weights[source], inputs))
-        return 1 / (1 + exp(min(-log_odds, 50)))
-
-    def _regress_lookup(self, score_log_odds: float) -> float:
-        bias, weight = self._weights[Source.LOOKUP]
-        log_odds = self._biases[Source.LOOKUP] + bias + weight * score_log_odds
-        return 1 / (1 + exp(-log_odds if log_odds > -50 else 50))
+        return _logistic(self._biases[source] + sum(map(mul, self._weights[source], inputs)))
 
     def _descend(self, source: Source, inputs: Sequence[float], error: float) -> None:
         self._biases[source] += ANSWER_RATE * error
         weights = self._weights[source]
         for index, value in enumerate(inputs):
             weights[index] += SHARED_RATE * error * value
+
+
+def _logistic(log_odds: float) -> float:
+    return 1 / (1 + exp(-log_odds if log_odds > -50 else 50))
 
 
 def _log_odds(score: float) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from engine.scheduling.job import Job, Step
 from engine.speculation.ngram_index import BYTES_PER_TOKEN, NGRAM_TOKENS, NgramIndex
-from engine.speculation.proposal import Candidate, Path, Proposal, Proposer
+from engine.speculation.proposal import Candidate, Chain, Path, Proposal, Proposer
 
 INDEXED_TOKENS_PER_STEP = 16_384  # A longer prompt takes several steps, so that no stream waits long for it.
 MIN_SPARE_TOKENS = 256  # An index has room for this many more tokens, and for an eighth more, before it is rebuilt.
@@ -33,7 +33,7 @@ class NgramProposer(Proposer):
                 lookup.add(job.tokens(start, start + max(allowed_tokens, MAX_FOLLOWED_TOKENS)))
                 allowed_tokens -= lookup.index.length - start
                 if lookup.index.length == job.length:
-                    proposal.lookup = lookup.candidates
+                    proposal.lookup, proposal.chain = lookup.candidates, lookup.chain(proposal.max_levels + 1)
 
 
 def _lookup_for(job: Job) -> "Lookup | None":
@@ -80,7 +80,7 @@ class Lookup:
     def candidates(self, path: Path) -> list[Candidate]:
         """Return the tokens that followed the matches of the text's ending after `path`, the likeliest first."""
         lengths, copy = self._matches_after(path)
-        if len(lengths) == 1:  # A fast path, since nearly every row of a copy takes it.
+        if len(lengths) == 1:  # A fast path, since most rows after an edit take it.
             [(end, length)] = lengths.items()
             resumed_length = copy.length if copy and self._resumes(copy, end, path) else 0
             return [Candidate(self._token_at(end, path), _score(length, 1, 0, 0, resumed_length))]
@@ -88,6 +88,20 @@ class Lookup:
         best = sorted(scores, key=scores.__getitem__, reverse=True)[:MAX_CANDIDATES]
         total = max(sum(map(scores.__getitem__, best)), 1.0)
         return [Candidate(token, scores[token] / total) for token in best]
+
+    def chain(self, count: int) -> Chain | None:
+        """Return what `candidates` would give for the next `count` positions, if a long copy leaves only one choice."""
+        if not (match := self._long_match()) or match.source + count > self.index.length:
+            return None
+        bias, for_longest = WEIGHTS[:2]
+        log_odds = [bias + for_longest * log1p(length) for length in range(match.length, match.length + count)]
+        return Chain(self.index.tokens[match.source : match.source + count].tolist(), log_odds)
+
+    def _long_match(self) -> _Copy | None:
+        """Return the match of the text's ending, if it has only one, and that is too long for a search to better."""
+        lengths, copy = self._matches[()]
+        is_long = copy and copy.end == self.index.length and copy.length >= NGRAM_TOKENS[-1]
+        return copy if is_long and len(lengths) == 1 else None
 
     def _scores(self, path: Path, lengths: dict[int, int], copy: _Copy | None) -> dict[int, float]:
         """Return the score of each token that follows one of these matches. The latest comes first."""
@@ -108,7 +122,7 @@ class Lookup:
         return 0 < added_tokens <= MAX_EDIT_TOKENS and 0 <= end - copy.source <= MAX_EDIT_TOKENS
 
     def _matches_after(self, path: Path) -> _Matches:
-        if not (matches := self._matches.get(path)):
+        if not (matches := self._matches.get(path) or self._copied(path)):
             lengths, copy = self._matches.get(path[:-1]) or self._matches_after(path[:-1])
             kept, longest, source = {}, 0, 0
             for end, length in lengths.items():
@@ -122,6 +136,15 @@ class Lookup:
                 matches = self._searched(path, _Matches(kept, copy))
             self._matches[path] = matches
         return matches
+
+    def _copied(self, path: Path) -> _Matches | None:
+        """Return the matches after `path` at once, if all of it continues a long copy."""
+        if not (match := self._long_match()) or (source := match.source + len(path)) > self.index.length:
+            return None
+        if tuple(self.index.tokens[match.source : source]) != path:
+            return None
+        length = match.length + len(path)
+        return _Matches({source: length}, _Copy(source, match.end + len(path), length))
 
     def _searched(self, path: Path, known: _Matches) -> _Matches:
         """Return the matches that the index has for the ending after `path`, and those where a copy may resume."""

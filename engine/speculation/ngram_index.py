@@ -1,5 +1,6 @@
 """An index of a text's n-grams, which finds where the text's ending occurred before, in constant time."""
 
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
@@ -11,6 +12,7 @@ MAX_OCCURRENCES, MAX_PROBES = 8, 32  # Of one length, in one search.
 MAX_MATCH_TOKENS = 64  # A match is measured back only this far.
 BYTES_PER_TOKEN = 4 + len(NGRAM_TOKENS) * (4 + 2)  # The token, and for each length a link and half a table entry.
 _MIN_VECTORISED_TOKENS = 64
+_MAX_UNLINKED_TOKENS = 256
 # An n-gram's hash is the sum of its tokens, from the last back, times these odd numbers of 36 bits. So one running sum
 # gives the hashes of all lengths.
 _FACTORS = [pow(0x9E3779B97F4A7C15, power + 1, 2**64) >> 28 | 1 for power in range(NGRAM_TOKENS[-1])]
@@ -22,10 +24,13 @@ class NgramIndex:
 
     An occurrence is named by its end: the position of the token that follows it. For each length, a table has the
     latest end for each hash, and a list links each end to the one before it with the same hash. 0 means none.
+
+    New tokens are linked only when a search needs them, or many have gathered, since a long copy makes no searches.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length, self._buckets = capacity, 0, capacity // 2 + 1
+        self._linked_tokens = 0
         self._tokens = np.zeros(capacity, np.uint32)
         self._latest = np.zeros((len(NGRAM_TOKENS), self._buckets), np.int32)
         self._previous = np.zeros((len(NGRAM_TOKENS), capacity + 1), np.int32)
@@ -35,15 +40,9 @@ class NgramIndex:
 
     def add(self, tokens: Sequence[int]) -> None:
         start, self.length = self.length, self.length + len(tokens)
-        self._tokens[start : self.length] = tokens
-        if len(tokens) >= _MIN_VECTORISED_TOKENS:
-            self._link_many(start)
-            return
-        ending = self.tokens[max(start - NGRAM_TOKENS[-1], 0) : start].tolist()
-        for end, token in enumerate(tokens, start + 1):
-            ending.append(token)
-            for bucket, (latest, previous) in zip(self._buckets_of(ending), self._chains, strict=False):
-                previous[end], latest[bucket] = latest[bucket], end
+        self.tokens[start : self.length] = array("I", tokens)
+        if self.length - self._linked_tokens > _MAX_UNLINKED_TOKENS:
+            self._link()
 
     def ending(self, further: Sequence[int]) -> list[int]:
         """Return the last `MAX_MATCH_TOKENS` of the text, as it would be with `further` tokens."""
@@ -55,6 +54,8 @@ class NgramIndex:
 
         The result maps the end of each to its `match_length`.
         """
+        if self._linked_tokens < self.length:
+            self._link()
         matches: dict[int, int] = {}
         for tier, bucket in reversed([*enumerate(self._buckets_of(ending))]):
             latest, previous = self._chains[tier]
@@ -83,8 +84,20 @@ class NgramIndex:
         tiers = NGRAM_TOKENS if len(sums) == NGRAM_TOKENS[-1] else [each for each in NGRAM_TOKENS if each <= len(sums)]
         return [(sums[length - 1] >> _DROPPED_BITS) % buckets for length in tiers]
 
+    def _link(self) -> None:
+        """Link the n-grams that end in the new tokens into their chains."""
+        start, self._linked_tokens = self._linked_tokens, self.length
+        if self.length - start >= _MIN_VECTORISED_TOKENS:
+            self._link_many(start)
+            return
+        ending = self.tokens[max(start - NGRAM_TOKENS[-1], 0) : start].tolist()
+        for end, token in enumerate(self.tokens[start : self.length], start + 1):
+            ending.append(token)
+            for bucket, (latest, previous) in zip(self._buckets_of(ending), self._chains, strict=False):
+                previous[end], latest[bucket] = latest[bucket], end
+
     def _link_many(self, start: int) -> None:
-        """Link the n-grams that end after `start` into their chains, as `add` does one at a time."""
+        """Link the n-grams that end after `start` into their chains, as `_link` does one at a time."""
         ends = np.arange(start + 1, self.length + 1)
         mixed = np.zeros(len(ends), np.uint64)
         for length in range(1, NGRAM_TOKENS[-1] + 1):

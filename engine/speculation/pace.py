@@ -2,10 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
-
-import numpy as np
 
 from engine.programs.program import bucket
 from engine.scheduling.sharing import SHARED_CHUNK_TOKENS
@@ -63,10 +61,12 @@ class Pace:
         `streams` is the number of jobs in the step, and `chances` has each token's chance of acceptance, in that order.
         It is read only for as long as more tokens could do better. A step also takes `drafting_s`, however wide it is.
         """
-        plain_s = self.step_s(streams)
+        costs, scale_s = self._costs, self.delay_weight * self._unit_s
+        fixed_s = (1 - self.delay_weight) * self.step_s(streams) + self.delay_weight * drafting_s
 
         def cost_s(rows: int) -> float:
-            return plain_s + self.delay_weight * (self.step_s(rows) - plain_s + drafting_s)
+            index, share = _between_knots(rows)
+            return fixed_s + scale_s * (costs[index] + share * (costs[index + 1] - costs[index]))
 
         best, best_rate, tokens = 0, streams / cost_s(streams), float(streams)
         for rows, chance in enumerate(chances, streams + 1):
@@ -149,16 +149,22 @@ class Pace:
         other goes on the line between its measured neighbours, or beyond the last, on the line from one row through it.
         """
         cost, rows = self._costs[knot], KNOTS[knot]
-        measured = {1: 1.0}
+        costs, last_rows, last_cost = [1.0], 1, 1.0
         for other_rows, other_cost, visits in zip(KNOTS, self._costs, self._visits, strict=True):
             if visits:
-                least, most = sorted((cost, cost * other_rows / rows))
-                measured[other_rows] = max(min(other_cost, most), least, 1)
-        widest = max(measured)
-        measured[KNOTS[-1]] = 1 + (measured[widest] - 1) * (KNOTS[-1] - 1) / (widest - 1)
-        self._costs = np.interp(KNOTS, [*measured], [*measured.values()]).tolist()
+                scaled = cost * other_rows / rows
+                least, most = (cost, scaled) if cost < scaled else (scaled, cost)
+                other_cost = max(min(other_cost, most), least, 1)
+                slope = (other_cost - last_cost) / (other_rows - last_rows)
+                while KNOTS[len(costs)] < other_rows:
+                    costs.append(last_cost + slope * (KNOTS[len(costs)] - last_rows))
+                costs.append(other_cost)
+                last_rows, last_cost = other_rows, other_cost
+        slope = (last_cost - 1) / (last_rows - 1)
+        self._costs = costs + [1 + slope * (more - 1) for more in KNOTS[len(costs) :]]
 
 
+@cache
 def _between_knots(rows: int) -> tuple[int, float]:
     """Return the index of the last of `KNOTS` at or below `rows`, and the fraction of the way to the next one.
 

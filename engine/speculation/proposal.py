@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import eq, mul
 from typing import NamedTuple
 
 from engine.programs.program import Shape
 from engine.scheduling.job import Job, Step
 from engine.speculation.acceptance import Acceptance, Scores
-from engine.speculation.sampled_scores import as_sampled
+from engine.speculation.sampled_scores import as_sampled, chain_as_sampled
 
 Path = tuple[int, ...]  # Draft tokens that follow a job's last known token, in order.
 
@@ -17,6 +19,13 @@ class Candidate(NamedTuple):
 
     token: int
     score: float  # Above 0 and up to 1.
+
+
+class Chain(NamedTuple):
+    """Tokens that are each the only candidate after those before them, with the log-odds of their scores."""
+
+    tokens: list[int]
+    log_odds: list[float]
 
 
 @dataclass(eq=False)
@@ -31,7 +40,8 @@ class Proposal:
     - With `after`, the list only marks the position as drafted. `after(depth, token)` gives the candidates for
       `levels[depth]`, from a depth of 1, when `token` is their parent. The model may not have offered that token.
 
-    The lookup sets `lookup`, which gives its candidates after any path.
+    The lookup sets `lookup`, which gives its candidates after any path. In a long copy it also sets `chain`, which has
+    the same candidates for `max_levels` + 1 positions, in a form that is much quicker to rank and to learn from.
     """
 
     job: Job
@@ -42,8 +52,10 @@ class Proposal:
     branches: bool = False
     after: Callable[[int, int], Sequence[Candidate]] | None = None
     lookup: Callable[[Path], Sequence[Candidate]] | None = None
+    chain: Chain | None = None
     passes: int = 0  # How many times the draft model ran, if it drafts one position after another.
     _lookup_scores: dict[Path, Scores] = field(default_factory=dict)
+    _chain_log_odds: Sequence[float] = ()  # As sampled. `chain_chances` sets them.
     _path_chances: list[float] = field(default_factory=list)  # The chance of each prefix of `best_path`.
 
     @property
@@ -81,6 +93,11 @@ class Proposal:
         """Return each token that any proposer offers after `path`, with its chance if all of `path` is accepted."""
         return self.acceptance.chances(*self._scores(path))
 
+    def chain_chances(self, chain: Chain) -> list[float]:
+        """Return the chance that each prefix of the lookup's `chain` is accepted, if no draft model has offered any."""
+        self._chain_log_odds = chain_as_sampled(self.job, *chain)
+        return list(accumulate(self.acceptance.lone_chances(self._chain_log_odds), mul))
+
     def likeliest_path(self, start: Path, min_chance: float, max_tokens: int) -> list[int]:
         """Follow the likeliest tokens from `start`, for as long as the chance of them all is at least `min_chance`."""
         path, chance = list[int](), 1.0
@@ -93,6 +110,9 @@ class Proposal:
 
     def learn(self, tokens: Sequence[int]) -> None:
         """Update `acceptance` with each of the target's new `tokens`, and the candidates that were offered for it."""
+        if self.chain and self._chain_log_odds and not self.levels:
+            self.acceptance.learn_lone(self._chain_log_odds, map(eq, tokens, self.chain.tokens))
+            return
         for depth, token in enumerate(tokens):
             self.acceptance.learn(*self._scores(tuple(tokens[:depth])), token)
 

@@ -8,13 +8,14 @@ softmax then estimates how likely each token is to be the one picked.
 from collections.abc import Sequence
 from math import exp, log
 
-from engine.backends.draws import gumbel_noise
+from engine.backends.draws import gumbel_noise, token_noise
 from engine.scheduling.job import Job
-from engine.speculation.acceptance import MIN_SCORE, Scores
+from engine.speculation.acceptance import MIN_SCORE, SURE_LOG_ODDS, Scores
 
 MAX_LOG_ODDS = 700  # A bias may be larger, and would overflow the exponential.
 UNLISTED_NOISE = 1.0  # The noise assumed for the tokens that a proposer does not list, which count as one.
 SURE_SCORE = 0.99  # Noise is not computed for a token this likely, since it would seldom change the pick.
+_NOISELESS_LOG_ODDS = log(SURE_SCORE / (1 - SURE_SCORE))
 
 
 def as_sampled(job: Job, path: Sequence[int], scores: Scores) -> Scores:
@@ -27,14 +28,9 @@ def as_sampled(job: Job, path: Sequence[int], scores: Scores) -> Scores:
     is_noisy = how.temperature and min(scores.values(), default=1) < SURE_SCORE
     if not scores or not (is_noisy or is_penalised or how.logit_bias):
         return scores
-    if len(scores) == 1:  # A fast path, since nearly every row of a copy takes it.
+    if len(scores) == 1:
         [(token, score)] = scores.items()
-        log_odds = log(score / max(1 - score, MIN_SCORE)) + how.logit_bias.get(token, 0.0)
-        if is_penalised and (count := job.output_counts.get(token, 0) + path.count(token)):
-            log_odds -= how.presence_penalty + how.frequency_penalty * count
-        if is_noisy:
-            [drawn] = gumbel_noise(job.seed, job.length - 1 + len(path), [token]).tolist()
-            log_odds += how.temperature * (drawn - UNLISTED_NOISE)
+        [log_odds] = _shifted(job, path, [token], [log(score / max(1 - score, MIN_SCORE))])
         return {token: 1 / (1 + exp(-log_odds)) if log_odds > -MAX_LOG_ODDS else 0.0}
     logits = {token: log(score) + how.logit_bias.get(token, 0.0) for token, score in scores.items()}
     for token in logits if is_penalised else ():
@@ -50,6 +46,29 @@ def as_sampled(job: Job, path: Sequence[int], scores: Scores) -> Scores:
     weights = {token: exp(logit - most) for token, logit in logits.items()}
     total = sum(weights.values()) + exp(unlisted - most)
     return {token: weight / total for token, weight in weights.items()}
+
+
+def chain_as_sampled(job: Job, tokens: Sequence[int], log_odds: Sequence[float]) -> list[float]:
+    """Do as `as_sampled` for a chain of lone candidates, but from log-odds to log-odds within `SURE_LOG_ODDS`."""
+    most = SURE_LOG_ODDS
+    shifted = _shifted(job, (), tokens, [each if each < most else most for each in log_odds])
+    return [most if each > most else -most if each < -most else each for each in shifted]
+
+
+def _shifted(job: Job, path: Sequence[int], tokens: Sequence[int], log_odds: Sequence[float]) -> list[float]:
+    """Add the bias, penalties and noise to the log-odds of lone candidates that follow `path`, one after another."""
+    how, drafted, shifted = job.sampling, list(path), []
+    is_penalised, output_counts = how.presence_penalty or how.frequency_penalty, job.output_counts
+    for token, value in zip(tokens, log_odds, strict=True):
+        if how.temperature and value < _NOISELESS_LOG_ODDS:
+            value += how.temperature * (token_noise(job.seed, job.length - 1 + len(drafted), token) - UNLISTED_NOISE)
+        if how.logit_bias:
+            value += how.logit_bias.get(token, 0.0)
+        if is_penalised and (count := output_counts.get(token, 0) + drafted.count(token)):
+            value -= how.presence_penalty + how.frequency_penalty * count
+        drafted.append(token)
+        shifted.append(value)
+    return shifted
 
 
 def _kept_by_filters(job: Job, logits: Scores, unlisted: float) -> list[int]:

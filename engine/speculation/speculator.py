@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, tee
+from operator import attrgetter
 from typing import TypeVarTuple
 
 from engine.errors import STEP_ERRORS
@@ -25,6 +26,7 @@ FIRST_PAUSE_STEPS, LONGEST_PAUSE_STEPS = 16, 256
 COPYING_CHANCE = 0.5  # If a full width of the lookup's tokens are each this likely, the text is taken to be a copy.
 SURE_TOKENS, SURE_CHANCE = 4, 0.8  # The draft model is skipped if this many of the lookup's tokens are this likely.
 
+_CHANCE = attrgetter("chance")
 Arguments = TypeVarTuple("Arguments")
 
 
@@ -136,7 +138,8 @@ class Speculator:
         """Let the lookup propose, and choose the step's tokens."""
         lookup.propose(self._unpaused(lookup), step)
         self._nodes = self._worth_verifying(step, widths)
-        self._widen_copies(step.width)
+        if any(job.may_widen for job in widths):
+            self._widen_copies(step.width)
 
     def _widen_copies(self, step_width: int) -> None:
         """Raise the width of each job whose likely tokens fill its own width, or have the most rows of a full step.
@@ -167,7 +170,7 @@ class Speculator:
 
     def _worth_verifying(self, step: Step, widths: Mapping[Job, int]) -> list[Node]:
         ranked, kept = tee(ranked_nodes(self._proposals, widths, step.width))
-        count = self._pace.nodes_worth_verifying(len(widths), (node.chance for node in ranked), self._drafting_s)
+        count = self._pace.nodes_worth_verifying(len(widths), map(_CHANCE, ranked), self._drafting_s)
         return list(islice(kept, count))
 
     def _unpaused(self, proposer: Proposer) -> list[Proposal]:

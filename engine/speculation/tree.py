@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, repeat
 from typing import NamedTuple, Self
 
+from engine.backends.batch import from_columns
 from engine.scheduling.job import Job
 from engine.speculation.proposal import Path, Proposal
 
@@ -30,6 +31,13 @@ def ranked_nodes(proposals: Sequence[Proposal], widths: Mapping[Job, int], total
     A node always comes after its parent, so any first few form a tree for each job. A token that several proposers
     offer after the same path is one node.
     """
+    if len(proposals) == 1 and (chain := (only := proposals[0]).chain) and not only.levels:
+        parents = range(ROOT, min(widths[only.job], total) - 1)
+        return from_columns(Node, repeat(only.job), chain.tokens, parents, only.chain_chances(chain))
+    return _best_first(proposals, widths, total)
+
+
+def _best_first(proposals: Sequence[Proposal], widths: Mapping[Job, int], total: int) -> Iterator[Node]:
     heap: list[tuple[float, int, Proposal, Path, int]] = []
     arrivals = count()
 
@@ -70,6 +78,8 @@ class Tree(NamedTuple):
 
         Rows are in depth-first order, so that the likeliest path's KV is written where it will stay if accepted.
         """
+        if nodes and nodes[0].job is job and [node.parent for node in nodes] == [*range(ROOT, len(nodes) - 1)]:
+            return cls([job.last_token, *[node.token for node in nodes]], [*range(ROOT, len(nodes))])  # One chain.
         children = defaultdict(list)
         for place, node in enumerate(nodes):
             if node.job is job:

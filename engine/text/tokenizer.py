@@ -55,6 +55,7 @@ class Scheme(Protocol):
         """Return the bytes that an ordinary token stands for, given its spelling in the file's vocabulary."""
 
 
+_OMITTED_KINDS = frozenset((Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED))
 _SCHEMES: dict[str, Callable[[ModelFile, Vocabulary], Scheme]] = {
     "gpt2": ByteLevel,
     "llama": SentencePiece,
@@ -154,7 +155,7 @@ class Tokenizer:
 
         User-defined tokens, such as `</think>`, are not control tokens.
         """
-        return self._kinds[token] in (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED)
+        return self._kinds[token] in _OMITTED_KINDS
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Return the text of the tokens. Control tokens are spelled out, and spaces that `encode` added are dropped.

@@ -37,7 +37,7 @@ class Staging:
         # An event after the last copy within the card, or program that was left running. Moves must not overtake it.
         self.last_write: Handle = None
 
-    def send(self, address: int, nbytes: int, fill: Callable[[NDArray[np.uint8]], object]) -> None:
+    def send(self, address: int, nbytes: int, fill: Callable[[memoryview], object]) -> None:
         """Call `fill` to write `nbytes` into a pinned buffer, and queue a copy of them to `address` on the card.
 
         This waits for a free buffer, but not for the copy. `nbytes` may be at most STAGING_BYTES.
@@ -46,7 +46,7 @@ class Staging:
         pinned, last_use = self._buffers.get()
         try:
             self.card.wait(last_use)
-            fill(pinned.bytes[:nbytes])
+            fill(pinned.view[:nbytes])
             # If the copy is queued but recording its event fails, the next user must wait for the whole stream.
             last_use = None
             self.card.copy(address, pinned.address, nbytes)
@@ -67,6 +67,10 @@ class Staging:
             raise
         finally:
             self._buffers.put((pinned, last_use))
+
+
+def _fill(data: NDArray[np.uint8], target: memoryview) -> None:
+    np.copyto(np.frombuffer(target, np.uint8), data)  # Unlike a memoryview's copy, this releases the GIL.
 
 
 class CardBuffer:
@@ -105,7 +109,7 @@ class CardBuffer:
     def write(self, offset: int, data: NDArray[np.uint8]) -> None:
         for start in range(0, data.size, STAGING_BYTES):
             part = data[start : start + STAGING_BYTES]
-            self._staging.send(self.address + offset + start, part.size, partial(np.copyto, src=part))
+            self._staging.send(self.address + offset + start, part.size, partial(_fill, part))
 
     def read_beside_steps(self, offset: int, out: NDArray[np.uint8]) -> NDArray[np.uint8]:
         pinned = self._staging.for_moves

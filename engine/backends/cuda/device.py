@@ -1,7 +1,7 @@
 """Runs programs on one CUDA card."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ContextDecorator, suppress
+from contextlib import suppress
 from functools import cache, partial
 
 import numpy as np
@@ -36,7 +36,7 @@ OP = np.dtype(records.Op)
 MAX_LOADING_THREADS = 8  # Each thread has two pinned buffers and one for reading the file, and no ledger counts them.
 
 
-class _SpoilingState(ContextDecorator):
+class _SpoilingState:
     """Raises a MemoryError as StateSpoiled, where some of a program's kernels may have run."""
 
     def __enter__(self) -> None: ...
@@ -138,12 +138,14 @@ class CudaDevice:
             if nbytes <= STAGING_BYTES:  # Interleave straight into pinned memory, with the GIL released.
                 self._staging.send(buffer.address + offset, nbytes, interleave)
             else:  # Only a single panel of very wide float weights can exceed a staging buffer.
-                interleave(panels := np.empty(nbytes, np.uint8))
+                interleave((panels := np.empty(nbytes, np.uint8)).data)
                 buffer.write(offset, panels)
             offset += nbytes
 
     def copy_in(self, buffer: Buffer, source: Buffer, offset: int, nbytes: int) -> None:
-        if not self._peers.copy(buffer, source, offset, nbytes):
+        if isinstance(source, HostBuffer) and nbytes <= STAGING_BYTES:
+            self._staging.send(buffer.address + offset, nbytes, partial(source.read_into, offset))
+        elif not self._peers.copy(buffer, source, offset, nbytes):
             buffer.write(offset, source.read(offset, nbytes))
 
     def pin(self, buffer: Buffer) -> bool:
@@ -187,13 +189,19 @@ class CudaDevice:
         with _spoiling_state:
             self.card.wait()
 
-    def read_later(self, buffer: Buffer, offset: int, nbytes: int) -> Callable[[], NDArray[np.uint8]]:
-        if nbytes <= RESULT_BYTES:
+    def read_later(self, buffer: Buffer, offset: int, nbytes: int) -> Callable[[], memoryview]:
+        if nbytes > RESULT_BYTES:
+            self.wait()
+            data = buffer.read(offset, nbytes).data
+            return lambda: data
+        with _spoiling_state:
+            queued = self._results.queue(buffer.address + offset, nbytes)
+
+        def result() -> memoryview:
             with _spoiling_state:
-                return _spoiling_state(self._results.queue(buffer.address + offset, nbytes))
-        self.wait()
-        data = buffer.read(offset, nbytes)
-        return lambda: data
+                return queued()
+
+        return result
 
     def leave_running(self) -> None:
         with _spoiling_state:
@@ -211,7 +219,8 @@ class CudaDevice:
             self._graphs.clear()
             self._step_graphs = StepGraphs()
 
-    def _interleave(self, matrix: Matrix, rows: NDArray[np.uint8], target: NDArray[np.uint8]) -> None:
+    def _interleave(self, matrix: Matrix, rows: NDArray[np.uint8], to: memoryview) -> None:
+        target = np.frombuffer(to, np.uint8)
         if len(rows) % PANEL_ROWS:
             target[-PANEL_ROWS * rows.shape[1] :] = 0
         self._library.interleave(matrix.type.gguf_id, rows.ctypes.data, target.ctypes.data, len(rows), matrix.columns)

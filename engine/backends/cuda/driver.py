@@ -52,6 +52,7 @@ class Pinned(NamedTuple):
 
     address: int
     bytes: NDArray[np.uint8]
+    view: memoryview  # The same, for a step's small copies, where NumPy's calls would cost more than the copying.
 
 
 class _Calling:
@@ -146,7 +147,8 @@ class Card:
         with self._calling:
             memory = cupy.cuda.PinnedMemory(nbytes)
         self._allocations[memory.ptr] = memory
-        return Pinned(memory.ptr, np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(memory.ptr)))
+        values = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(memory.ptr))
+        return Pinned(memory.ptr, values, values.data)
 
     def register(self, address: int, nbytes: int) -> bool:
         """Pin existing host memory until `unregister`, and return whether that worked. WSL often refuses."""

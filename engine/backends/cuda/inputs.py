@@ -35,11 +35,11 @@ class Inputs:
         self._pinned, self._other, self._wait_for_other = self._other, self._pinned, self._card.fence()
         leases, sections = bindings.addresses, batch.packed()
         max_bytes = STEP.size + len(leases) + sum(map(len, sections)) + ALIGNMENT_BYTES * len(sections)
-        if max_bytes > self._pinned.bytes.size:
+        if max_bytes > len(self._pinned.view):
             outgrown, self._pinned = self._pinned, self._card.pin(2 * max_bytes)
             self._card.free(outgrown.address)
 
-        packed, on_card, on_host = self._pinned.bytes.data, bindings.inputs.address, self._pinned.address
+        packed, on_card, on_host = self._pinned.view, bindings.inputs.address, self._pinned.address
         end = copied_bytes = STEP.size + len(leases)
         packed[STEP.size : end], addresses = leases, []
         for section in sections:

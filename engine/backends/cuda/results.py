@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-from numpy.typing import NDArray
-
 from engine.backends.cuda.driver import Card
 from engine.units import MIB
 
@@ -16,21 +13,21 @@ class Results:
 
     def __init__(self, card: Card) -> None:
         self._card, self._pinned = card, card.pin(RESULT_BYTES)
-        self._queued: list[tuple[NDArray[np.uint8], int]] = []  # Each array that is yet to be filled, and from where.
+        self._queued: list[tuple[memoryview, int]] = []  # Each result that is yet to be filled, and from where.
         self._used_bytes = 0
         self._wait_for_copies = card.fence()
 
-    def queue(self, address: int, nbytes: int) -> Callable[[], NDArray[np.uint8]]:
+    def queue(self, address: int, nbytes: int) -> Callable[[], memoryview]:
         """Queue a copy of at most RESULT_BYTES from `address`. Return a function that waits for it and returns it."""
         assert nbytes <= RESULT_BYTES
         if self._used_bytes + nbytes > RESULT_BYTES:
             self._collect()
-        data, queued = np.empty(nbytes, np.uint8), self._queued
+        data, queued = memoryview(bytearray(nbytes)), self._queued
         self._card.copy(self._pinned.address + self._used_bytes, address, nbytes)
         queued.append((data, self._used_bytes))
         self._used_bytes, self._wait_for_copies = self._used_bytes + nbytes, self._card.fence()
 
-        def result() -> NDArray[np.uint8]:
+        def result() -> memoryview:
             if queued is self._queued:
                 self._collect()
             return data
@@ -40,5 +37,5 @@ class Results:
     def _collect(self) -> None:
         self._wait_for_copies()
         for data, start in self._queued:
-            data[:] = self._pinned.bytes[start : start + data.size]
+            data[:] = self._pinned.view[start : start + len(data)]
         self._queued, self._used_bytes = [], 0

@@ -159,6 +159,10 @@ class Client:
             raise Broken("parser")
         return self.stops and pick.token == END_TOKEN
 
+    def add_run(self, job, tokens):
+        assert not self.has_left, "a cancel was lost"
+        return not self.flaw and not (self.stops and END_TOKEN in tokens)
+
     def ended(self, job):
         for answer in self.jobs:
             if isinstance(answer.failure, AssertionError):  # The failure boundary caught it in `add_token`.
