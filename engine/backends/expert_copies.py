@@ -28,7 +28,7 @@ class ExpertCopies:
     @property
     def changes(self) -> int:
         """A count that grows whenever `addresses` may have changed."""
-        return sum(pool.ledger.changes + pool.expert_cache.changes for pool in self._cards)
+        return sum(pool.ledger.changes + pool.expert_cache.changes for pool in self._cards) if self._cards else 0
 
     def addresses(self) -> NDArray[np.uint64] | None:
         """Return, by group of weights, the address of each layer's staging buffer and each cached expert, or else 0."""

@@ -28,6 +28,8 @@ from engine.programs.program import Purpose, Shape
 from engine.protocol.constraint import Mask
 from engine.protocol.images import PromptImages
 
+_NOT_STREAMED = nullcontext()
+
 
 class Feed(NamedTuple):
     """One sequence's input to a step: the `tokens` to run, after the `computed_tokens` that are already in its state.
@@ -140,6 +142,10 @@ class Runner:
             self._bindings[site] = (changes, bindings)
         return bindings
 
+    def followup_sites(self, shape: Shape) -> set[int]:
+        """Return the sites that run a part of this shape's followup."""
+        return {segment.site for segment in self._partition.segments(shape, followup=True)}
+
     def batches(
         self,
         feeds: Sequence[Feed],
@@ -150,11 +156,12 @@ class Runner:
         *,
         for_draft: bool = False,
     ) -> list[Batch]:
-        """Build a step's batch for each site. They differ only in their pages and recurrent state."""
+        """Build a step's batch for each site. Each has its own pages and state, and one has what sampling reads."""
         sampling_rows = list(sampling_rows)
-        batches = [
-            Batch(sampling_rows=sampling_rows, biases=biases, masks=masks, penalties=penalties) for _ in self._sites
-        ]
+        batches = [Batch(sampling_rows=sampling_rows) for _ in self._pools]
+        if len(biases) or masks or penalties:
+            sampler = next(batch for batch, pool in zip(batches, self._pools, strict=True) if pool.samples)
+            sampler.biases, sampler.masks, sampler.penalties = biases, masks, penalties
         is_causal = self.model.has_bidirectional_images and not for_draft
         for holdings, computed_tokens, tokens, parents, advances, images in feeds:
             for batch, held in zip(batches, holdings, strict=True):
@@ -198,9 +205,9 @@ class Runner:
         """
         segments = self._partition.segments(shape, followup=followup)
         has_advanced = followup and shape.purpose is Purpose.PLAIN and self.model.recurrent_bytes > 0
-        live = Shape(len(batches[MAIN].rows), len(batches[MAIN].sampling_rows))
+        row_count, output_count = len(batches[MAIN].rows), len(batches[MAIN].sampling_rows)
         is_left_running = followup and shape.purpose is not Purpose.DRAFT
-        unawaited = segments[-1] if segments and (live.outputs or is_left_running) else None
+        unawaited = segments[-1] if segments and (output_count or is_left_running) else None
         self._queued_at_s = None
         try:
             if not followup and self._partition.uses_expert_cache(shape):
@@ -210,12 +217,14 @@ class Runner:
             for segment in segments:
                 site, program = segment.site, segment.program
                 for rows, source in segment.imports.items():
-                    offset, nbytes = program.offsets[rows], live.rows_of(rows) * rows.row_bytes
+                    offset = program.offsets[rows]
+                    nbytes = Shape(row_count, output_count).rows_of(rows) * rows.row_bytes
                     self._devices[site].copy_in(bindings[site].scratch, bindings[source].scratch, offset, nbytes)
                 device, started_s = self._devices[site], time.monotonic()
-                with stream.using(segment.streamed) if stream and segment.streamed else nullcontext():
+                with stream.using(segment.streamed) if stream and segment.streamed else _NOT_STREAMED:
                     kernels_s = device.run(program, bindings[site], batches[site])
-                    has_advanced |= any(run.advances and run.recurrent for run in batches[site].runs)
+                    for run in batches[site].runs:
+                        has_advanced |= run.advances and run.recurrent is not None
                     if kernels_s is not None:
                         self.device_s += kernels_s
                     elif segment is not unawaited or segment.streamed:
@@ -226,7 +235,7 @@ class Runner:
                     else:
                         self._queued_at_s = started_s
                 if segment.misses:
-                    self._count_expert_uses(segment, live.rows)
+                    self._count_expert_uses(segment, row_count)
         except MemoryError as error:
             for pool in self._pools:
                 while pool.expert_cache.back_off():

@@ -158,7 +158,9 @@ class Executor:
 
             if self._needs_followup(shape, paths):
                 successors = _successors(step, tokens, new_tokens)
-                accepted = [batch.with_accepted([*paths.values()], successors) for batch in batches]
+                accepted = list(batches)
+                for site in {MAIN, *self._runner.followup_sites(shape)}:
+                    accepted[site] = batches[site].with_accepted([*paths.values()], successors)
                 self._runner.run(shape, accepted, followup=True)
                 has_advanced = True
             seconds = self._clock_s() - started_s

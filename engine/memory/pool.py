@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from engine.memory.expert_cache import ExpertCache
 from engine.memory.footprint import Footprint
@@ -69,7 +70,7 @@ class MemoryPool:
             for first in range(min(STAGING_BUFFERS, len(self.host_experts)))
         ]
 
-    @property
+    @cached_property
     def samples(self) -> bool:
         """Whether this device has the output head, and so samples the tokens."""
         return self._partition.site_holding(Shape(1, 1), self.model.sampled_tokens) == self._site

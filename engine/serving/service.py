@@ -155,24 +155,22 @@ class Engine:
     async def running(self) -> AsyncIterator[Self]:
         """Run the step loop for the length of the block. Leaving it ends all open requests and frees the model."""
         device_lost, limiters = anyio.Event(), [anyio.CapacityLimiter(2) for _ in range(3)]
-        # With a limiter of their own, so that no other work in threads can hold them up.
-        in_thread = partial(anyio.to_thread.run_sync, limiter=anyio.CapacityLimiter(2))
+        # With a limiter of its own, so that no other work in threads can hold it up.
+        in_thread = partial(anyio.to_thread.run_sync, limiter=anyio.CapacityLimiter(1))
         try:
-            async with anyio.create_task_group() as tasks:
-                for each in self.peers:
-                    each._tasks, each.device_lost = tasks, device_lost
-                    each._outlining_thread, each._compiling_threads, each._checking_threads = limiters
-                self._tasks.start_soon(in_thread, self._loop.run, partial(self._notifier.post, self.device_lost.set))
-                self._tasks.start_soon(in_thread, self._notifier.run)
-                try:
-                    yield self
-                finally:
-                    self._loop.stop()
-                    self._notifier.stop()
-                    self._cut_short()
-                    self._tasks.cancel_scope.cancel()  # The group still waits for both threads.
+            with self._notifier.delivering():
+                async with anyio.create_task_group() as tasks:
+                    for each in self.peers:
+                        each._tasks, each.device_lost = tasks, device_lost
+                        each._outlining_thread, each._compiling_threads, each._checking_threads = limiters
+                    tasks.start_soon(in_thread, self._loop.run, partial(self._notifier.post, device_lost.set))
+                    try:
+                        yield self
+                    finally:
+                        self._loop.stop()
+                        self._cut_short()
+                        tasks.cancel_scope.cancel()  # The group still waits for the step thread.
         finally:
-            self._notifier.deliver()
             for each in self.peers:
                 each._assembly.release_idle()
                 each._runner.close()

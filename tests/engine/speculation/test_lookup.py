@@ -7,11 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from engine.memory.requests import Charge, Evictable, RequestMemory
+from engine.protocol.request import Sampling
 from engine.scheduling.job import Job
 from engine.speculation.acceptance import Acceptance
 from engine.speculation.ngram import INDEXED_TOKENS_PER_STEP, NgramProposer
 from engine.speculation.ngram_index import BYTES_PER_TOKEN, MAX_PROBES, NGRAM_TOKENS, NgramIndex
 from engine.speculation.proposal import Proposal
+from engine.speculation.tree import accepted_count, ranked_nodes
 from testkit.drafting import GREEDY
 
 FILE = list(range(100, 160))
@@ -118,3 +120,27 @@ def test_the_index_gives_way_to_a_request_and_returns_after_it():
         charge.take(800_000)
         assert job.lookup.value is None and memory.evictable_bytes == 0 and guess(job) == []
     assert guess(job) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [GREEDY, Sampling(temperature=0.7, presence_penalty=1.5, frequency_penalty=0.5, logit_bias={FILE[30]: -30.0})],
+    ids=["greedy", "with noise, penalties and a bias"],
+)
+def test_a_copy_taken_as_one_chain_is_ranked_and_learnt_from_as_it_is_token_by_token(sampling):
+    text, runs = [*FILE[:25], 7, FILE[24], *FILE[25:], *range(200, 320)], []
+    for keeps_chain in (True, False):
+        job, acceptance, nodes, chains = job_with([*text, 0, text[0]]), Acceptance(), [], 0
+        job.sampling, rest = sampling, [*text[1:45], 9, *text[46:150]]
+        while len(rest) > 8:
+            NgramProposer().propose([proposal := Proposal(job, 7, acceptance)], None)
+            chains += proposal.chain is not None
+            proposal.chain = proposal.chain if keeps_chain else None
+            nodes += (ranked := [*ranked_nodes([proposal], {job: 7}, 7)])
+            proposal.learn(new := rest[: 1 + accepted_count(ranked, job, rest)])
+            job.output_counts.update(new)
+            job.output, rest = job.output + new, rest[len(new) :]
+        assert chains > 10
+        runs.append(nodes)
+    assert [node[1:3] for node in runs[0]] == [node[1:3] for node in runs[1]]
+    assert [node.chance for node in runs[0]] == pytest.approx([node.chance for node in runs[1]], rel=1e-3)
