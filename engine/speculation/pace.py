@@ -61,20 +61,16 @@ class Pace:
         `streams` is the number of jobs in the step, and `chances` has each token's chance of acceptance, in that order.
         It is read only for as long as more tokens could do better. A step also takes `drafting_s`, however wide it is.
         """
-        costs, scale_s = self._costs, self.delay_weight * self._unit_s
-        fixed_s = (1 - self.delay_weight) * self.step_s(streams) + self.delay_weight * drafting_s
-
-        def cost_s(rows: int) -> float:
-            index, share = _between_knots(rows)
-            return fixed_s + scale_s * (costs[index] + share * (costs[index + 1] - costs[index]))
-
-        best, best_rate, tokens = 0, streams / cost_s(streams), float(streams)
+        step_s, weight = self.step_s, self.delay_weight
+        plain_s = step_s(streams)
+        fixed_s = plain_s + weight * (drafting_s - plain_s)  # A step costs this, and `weight` times its own time.
+        best, best_rate, tokens = 0, streams / (fixed_s + weight * plain_s), float(streams)
         for rows, chance in enumerate(chances, streams + 1):
             tokens += chance
-            if (rate := tokens / cost_s(rows)) > best_rate:
+            if (rate := tokens / (fixed_s + weight * step_s(rows))) > best_rate:
                 best, best_rate = rows - streams, rate
             elif all(
-                tokens + chance * (more - rows) <= best_rate * cost_s(more)
+                tokens + chance * (more - rows) <= best_rate * (fixed_s + weight * step_s(more))
                 for more in KNOTS[bisect_right(KNOTS, rows) :]
             ):
                 break
