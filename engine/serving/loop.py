@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 MAX_FLUSH_S = 3.0  # For writing to the disk cache at shutdown. Container runtimes allow 10 s, and draining may take 7.
 
 
-def _log_error(event: str, **fields: object) -> None:
+def _log_error(event: str, /, **fields: object) -> None:
     log.error(event, **fields)  # Just naming `log.error` binds a logger, which is too slow for every step.
 
 

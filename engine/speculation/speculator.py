@@ -138,17 +138,17 @@ class Speculator:
         """Let the lookup propose, and choose the step's tokens."""
         lookup.propose(self._unpaused(lookup), step)
         self._nodes = self._worth_verifying(step, widths)
-        if any(job.may_widen for job in widths):
-            self._widen_copies(step.width)
+        self._widen_copies(step.width)
 
     def _widen_copies(self, step_width: int) -> None:
         """Raise the width of each job whose likely tokens fill its own width, or have the most rows of a full step.
 
         A job is left alone if memory has not granted the width that it asks for already.
         """
-        counts = Counter(node.job for node in self._nodes if node.chance >= COPYING_CHANCE)
+        jobs = [node.job for node in self._nodes if node.chance >= COPYING_CHANCE]
+        counts = {job: jobs.count(job) for job in set(jobs)}
         for job, count in counts.items():
-            leads_full_step = counts.total() == step_width and count == max(counts.values())
+            leads_full_step = len(jobs) == step_width and count == max(counts.values())
             if count == job.draft.requested_width or (leads_full_step and step_width >= job.draft.requested_width):
                 job.widen(COPYING_WIDTH)
 
