@@ -94,7 +94,8 @@ class Reply:
 
     async def receive(self) -> Event:
         """Return the next event. After the last, raise EndOfStream, or Unserved if the request has failed."""
-        await anyio.lowlevel.checkpoint()
+        if self._events or self._error or self.over.is_set():  # Otherwise the wait below lets other tasks run.
+            await anyio.lowlevel.checkpoint()
         while True:
             if not self._events:
                 self.raise_if_unserved()

@@ -14,7 +14,6 @@ INDEXED_TOKENS_PER_STEP = 16_384  # A longer prompt takes several steps, so that
 MIN_SPARE_TOKENS = 256  # An index has room for this many more tokens, and for an eighth more, before it is rebuilt.
 MAX_FOLLOWED_TOKENS = 256  # After more new tokens than this, matches are searched for afresh.
 MIN_COPY_TOKENS = 6  # A match this long means that the text is being copied.
-MIN_CHAIN_TOKENS = 8  # A lone match this long is followed without searching, which could find only shorter ones.
 MAX_EDIT_TOKENS = 16  # The most that an edit is expected to remove from a copy, or to add to it.
 MAX_CANDIDATES = 3
 
@@ -99,9 +98,9 @@ class Lookup:
         return Chain(self.index.tokens[match.source : match.source + count].tolist(), log_odds)
 
     def _long_match(self) -> _Copy | None:
-        """Return the match of the text's ending, if it has only one, and that is too long for a search to better."""
+        """Return the match of the text's ending, if it has only one, and that is long enough to be a copy."""
         lengths, copy = self._matches[()]
-        is_long = copy and copy.end == self.index.length and copy.length >= MIN_CHAIN_TOKENS
+        is_long = copy and copy.end == self.index.length and copy.length >= MIN_COPY_TOKENS
         return copy if is_long and len(lengths) == 1 else None
 
     def _scores(self, path: Path, lengths: dict[int, int], copy: _Copy | None) -> dict[int, float]:
@@ -131,7 +130,7 @@ class Lookup:
                     kept[end + 1] = length + 1
                     if (length + 1, end + 1) > (longest, source):
                         longest, source = length + 1, end + 1
-            if longest > (MIN_CHAIN_TOKENS if len(lengths) == 1 else NGRAM_TOKENS[-1]):  # No search could do better.
+            if longest > (MIN_COPY_TOKENS if len(lengths) == 1 else NGRAM_TOKENS[-1]):  # A search would add little.
                 matches = _Matches(kept, _Copy(source, self.index.length + len(path), longest))
             else:
                 matches = self._searched(path, _Matches(kept, copy))
