@@ -80,7 +80,7 @@ class SharedMemory:
 class SharedBuffer(HostBuffer):
     def __init__(self, memory, nbytes):
         self._memory, self.bytes = memory, memory.take(nbytes)
-        self.address = self.bytes.ctypes.data
+        self._mapping, self.address = self.bytes, self.bytes.ctypes.data
 
     def free(self):
         self._memory.give_back(1)
