@@ -8,7 +8,7 @@ from engine.chat.family_reader import FamilyReader
 from engine.chat.parts import CallEnd, Part
 from engine.chat.reader import Reader
 from engine.chat.spelling import tag_tokens
-from engine.protocol.request import Delta, Event, Finish, Logprob, Request, Thought
+from engine.protocol.request import Delta, Event, Finish, Logprob, Request
 from engine.text import Stops, TextStream, Tokenizer
 
 
@@ -59,17 +59,10 @@ class Answer:
         return [Delta(self._choice, "", [logprob]), *events]
 
     def push_run(self, tokens: Sequence[int]) -> list[Event | Check]:
-        """Do as `push` for each token, but join neighbouring texts into one event. `may_end_early` must be false."""
+        """Return the events that `push` would for each token in turn. `may_end_early` must be false."""
         if self._reader is None:
-            return self._deltas(self._text.push_run(tokens))
-        events: list[Event | Check] = []
-        for token in tokens:
-            for event in self.push(token):
-                if events and isinstance(event, Delta | Thought) and isinstance(last := events[-1], type(event)):
-                    events[-1] = type(event)(self._choice, last.text + event.text)
-                else:
-                    events.append(event)
-        return events
+            return [Delta(self._choice, text) for text in map(self._text.push, tokens) if text]
+        return [event for token in tokens for event in self.push(token)]
 
     def end(self, *, is_cut: bool) -> list[Event | Check]:
         """End the answer, and return the events for all the text that was held back, and then the Finish event.

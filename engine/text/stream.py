@@ -36,12 +36,6 @@ class TextStream:
             return ""
         return self._read(self._utf8.decode(self._tokenizer.piece(token)))
 
-    def push_run(self, tokens: Sequence[int]) -> str:
-        """Add several tokens, and return all the text that `push` would for them."""
-        is_control, piece = self._tokenizer.is_control, self._tokenizer.piece
-        pieces = [piece(token) for token in tokens if not is_control(token) or token in self._shown]
-        return self._read(self._utf8.decode(b"".join(pieces)))
-
     def flush(self) -> str:
         """End the answer, and return the text that was held back. An incomplete character becomes U+FFFD."""
         return self._read(self._utf8.decode(b"", final=True)) + self._stops.flush()

@@ -208,12 +208,12 @@ def test_any_arguments_come_back_as_they_were_written(read, form, s, o):
 
 
 @pytest.mark.parametrize("form", [None, TAGGED], ids=["plain text", "a chat"])
-def test_tokens_pushed_in_runs_give_the_same_answer_in_fewer_events(tokenizer, form):
+def test_tokens_pushed_in_runs_give_the_same_events(tokenizer, form):
     script = "<think>\nLet me see, naïvely.\n</think>\n\nHere it is: 日本語.\n" + written("tagged", {"n": 1})
     tokens = tokenizer.encode_parts(tokenizer.specials.split(script), add_bos=False, verbatim=True)
     singly, in_runs = (Answer(Request(id="test", prompts=[], form=form), tokenizer, 0) for _ in range(2))
     expected = [event for token in tokens for event in singly.push(token)] + singly.end(is_cut=False)
     events = [event for at in range(0, len(tokens), 5) for event in in_runs.push_run(tokens[at : at + 5])]
     events += in_runs.end(is_cut=False)
-    assert gathered(events) == gathered(expected) and len(events) < len(expected)
+    assert gathered(events) == gathered(expected) and len(events) == len(expected)
     assert in_runs.reasoning_tokens == singly.reasoning_tokens

@@ -1,8 +1,8 @@
-"""A step's accepted tokens, delivered to the client together."""
+"""A step's accepted tokens, which are given to the request together."""
 
 import pytest
 
-from engine import Delta, Engine, EngineSettings, Request, Sampling
+from engine import Engine, EngineSettings, Request, Sampling
 from engine.speculation.pace import Pace
 
 pytestmark = pytest.mark.anyio
@@ -14,7 +14,7 @@ def anyio_backend():
 
 
 @pytest.mark.parametrize("ending", ["max_tokens", "end token", "stop token", "stop string"])
-async def test_a_drafted_answer_has_the_text_and_the_end_of_a_plain_one(tiny_model, monkeypatch, ending):
+async def test_a_drafted_answer_has_the_events_of_a_plain_one(tiny_model, monkeypatch, ending):
     monkeypatch.setattr(Pace, "is_ready", True)
     monkeypatch.setattr(Pace, "nodes_worth_verifying", lambda _, streams, chances, drafting_s: len([*chances]))
     async with Engine.load(EngineSettings(model=str(tiny_model), device="cpu")).running() as engine:
@@ -28,13 +28,10 @@ async def test_a_drafted_answer_has_the_text_and_the_end_of_a_plain_one(tiny_mod
             "stop": [tokenizer.decode([first] * 21)] if ending == "stop string" else [],
             "max_tokens": 27 if ending == "max_tokens" else 100,
         }
-        results, event_counts = [], []
+        results = []
         for budget in (0, 15):
             request = Request(id="test", prompts=[[first] * 40], sampling=sampling, draft_budget=budget, **options)
             async with engine.generate(request) as reply:
                 events = [event async for event in reply]
-            text = "".join(event.text for event in events if isinstance(event, Delta))
-            results.append((text, events[-1], reply.report().completion_tokens))
-            event_counts.append(len(events))
-    assert results[0] == results[1] and results[0][2] < 100 and reply.report().draft.accepted > 10
-    assert ending == "stop string" or event_counts[1] < event_counts[0] - 10
+            results.append((events, reply.report().completion_tokens))
+    assert results[0] == results[1] and results[0][1] < 100 and reply.report().draft.accepted > 10
