@@ -42,9 +42,12 @@ static void embed_blocks(Format format, Decoder decode, const uint8_t *table, in
     for (int column = 0; column < width; column += format.block_weights) {
         for (int index = 0; index < format.block_weights / BLOCK_VALUES; index++) {
             Group group = decode(block, index);
-            for (int at = 0; at < BLOCK_VALUES; at++) {
-                int q = group.q[at / 4][lane] >> at % 4 * 8 & 255, run = format.scale_per_half ? at / 16 : 0;
-                *out++ = group.scale[run][lane] * (q - format.zero) + group.offset[run][lane];
+            uint32_t words[8];
+            UNROLL for (int word = 0; word < 8; word++) words[word] = group.q[word][lane];
+            UNROLL for (int at = 0; at < BLOCK_VALUES; at += LANES, out += LANES) {
+                int run = format.scale_per_half ? at / 16 : 0;
+                Floats q = TO(Floats, (Ints)load_bytes((const uint8_t *)words + at) - format.zero);
+                store(out, group.scale[run][lane] * q + group.offset[run][lane]);
             }
         }
         block.panel_block += format.block_bytes * PANEL_ROWS;

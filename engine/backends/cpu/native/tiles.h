@@ -11,7 +11,10 @@ enum {
     LONG_BLOCK_BYTES = 64,  // Only the types with 256 weights to a block have blocks this long.
     // Whether 32 decoded weights of each of a panel's rows leave half of the registers free, as they do with AVX-512.
     PANEL_IN_REGISTERS = 8 * PANEL_VECTORS <= REGISTERS / 2,
-    MIN_AHEAD_BYTES = PANEL_IN_REGISTERS ? 12288 : 1024,  // With 4096, one row takes up to a third longer on Zen 5.
+    // How far prefetching runs ahead of the next block, whose fields are read in no order. On Zen 5, twice as far is
+    // 3% slower, and fetching less than a whole block ahead takes up to twice as long.
+    PAST_BLOCK_BYTES = PANEL_IN_REGISTERS ? 3072 : 0,
+    MIN_AHEAD_BYTES = 1024,
 };
 
 typedef float PanelSums[PANEL_ROWS];
@@ -40,7 +43,7 @@ INLINE const ActivationBlock *blocks_of(Tile tile, int group) {
 // Prefetches one share of a later block of the panel. Calling it for each group and vector covers a whole block.
 INLINE void fetch_share(Format format, const uint8_t *block, int share) {
     int share_bytes = format.block_bytes * LANES / groups_of(format);
-    int ahead_bytes = max(format.block_bytes * PANEL_ROWS, MIN_AHEAD_BYTES);
+    int ahead_bytes = max(format.block_bytes * PANEL_ROWS + PAST_BLOCK_BYTES, MIN_AHEAD_BYTES);
     UNROLL for (int at = 0; at < share_bytes; at += 64) fetch_soon(block, ahead_bytes + share * share_bytes + at);
 }
 
