@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.memory.ledger import Lease
-from engine.memory.pages import Page, Window
+from engine.memory.pages import Page, PageAddresses, Window
 from engine.programs.operands import PageKind
 from engine.protocol.constraint import Mask
 from engine.protocol.images import PromptImages
@@ -118,9 +118,7 @@ class Batch:
     biases: Biases = field(default_factory=list)
     masks: Sequence[Mask] = ()
     penalties: Sequence[Penalties] = ()
-    # No page moves during a step, so its second program takes the page tables as they were packed for the first.
-    packed_pages: bytes = b""
-    _last_packed_pages: bytes = b""
+    page_addresses: PageAddresses = field(default_factory=PageAddresses, compare=False)  # Steps may share it.
 
     @property
     def table_pages(self) -> int:
@@ -209,7 +207,7 @@ class Batch:
         the only rows that advance recurrent state. The other rows stay in the batch, in the slots after those. `tokens`
         has a token for each row of the whole batch, to replace its own. No row is sampled.
         """
-        accepted = Batch(pages=self.pages, window_pages=self.window_pages, packed_pages=self._last_packed_pages)
+        accepted = Batch(pages=self.pages, window_pages=self.window_pages, page_addresses=self.page_addresses)
         for run, path in zip(self.runs, paths, strict=True):
             rows = slice(run.first_row, run.first_row + run.rows)
             _, positions, slots, *others = zip(*self.rows[rows], strict=True)
@@ -236,13 +234,12 @@ class Batch:
         They are the rows, runs, visits, sampling rows, page addresses, biases, masks, penalties and recent tokens.
         """
         runs = [RUN.pack(*run[:-1], run.recurrent.buffer.address if run.recurrent else 0) for run in self.runs]
-        self._last_packed_pages = self.packed_pages or self._page_tables()
         return (
             b"".join(starmap(ROW.pack, self.rows)),
             b"".join(runs),
             array("i", self.visits).tobytes() if self.visits else b"",
             b"".join(starmap(SAMPLING_ROW.pack, self.sampling_rows)),
-            self._last_packed_pages,
+            self._page_tables(),
             np.asarray(self.biases, BIAS).tobytes() if len(self.biases) else b"",
             np.array(self.masks, np.uint32).tobytes() if self.masks else b"",
             *(self._packed_penalties() if self.penalties else (b"", b"")),
@@ -259,12 +256,13 @@ class Batch:
 
     def _page_tables(self) -> bytes:
         """Return the addresses in all the page tables, one table after another, with 0 where there is no page."""
-        addresses = array("Q", [page.address if page else 0 for page in self.pages])
-        if self.window_pages:
-            table_pages, last_table = self.table_pages, max(self.window_pages)[0]
-            addresses.frombytes(bytes(last_table * table_pages * addresses.itemsize))
-            for (table, index), page in self.window_pages.items():
-                addresses[table * table_pages + index] = page.address
+        first_table = self.page_addresses.packed(self.pages)
+        if not self.window_pages:
+            return first_table
+        table_pages, last_table = self.table_pages, max(self.window_pages)[0]
+        addresses = array("Q", first_table + bytes(last_table * len(first_table)))
+        for (table, index), page in self.window_pages.items():
+            addresses[table * table_pages + index] = page.address
         return addresses.tobytes()
 
 

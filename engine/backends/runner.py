@@ -19,6 +19,7 @@ from engine.files import ModelFile, Tensor
 from engine.files.blocks import BF16, F16, I32
 from engine.files.model_file import SLICE_BYTES
 from engine.memory.ledger import Buffer, Item, Lease
+from engine.memory.pages import PageAddresses
 from engine.memory.pool import Holding, MemoryPool
 from engine.models.partition import MAIN, Partition, Segment
 from engine.parallel import for_each
@@ -58,6 +59,7 @@ class Runner:
         self._expert_copies = ExpertCopies(partition.host_experts, pools, devices)
         # By site, with the count of changes at which each was built.
         self._bindings: dict[int, tuple[int, Bindings]] = {}
+        self._page_addresses = [PageAddresses() for _ in pools]
         self._places: dict[tuple[Shape, Rows], tuple[int, int]] = {}  # The site and offset of each result read.
         self.device_s = 0.0  # The total time that the devices have spent running programs.
         self._queued_at_s: float | None = None  # When the program began whose results are about to be waited for.
@@ -158,7 +160,7 @@ class Runner:
     ) -> list[Batch]:
         """Build a step's batch for each site. Each has its own pages and state, and one has what sampling reads."""
         sampling_rows = list(sampling_rows)
-        batches = [Batch(sampling_rows=sampling_rows) for _ in self._pools]
+        batches = [Batch(sampling_rows=sampling_rows, page_addresses=each) for each in self._page_addresses]
         if len(biases) or masks or penalties:
             sampler = next(batch for batch, pool in zip(batches, self._pools, strict=True) if pool.samples)
             sampler.biases, sampler.masks, sampler.penalties = biases, masks, penalties

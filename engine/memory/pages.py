@@ -5,11 +5,13 @@ number of pages does not depend on history, a granted page cannot fail through f
 really free.
 """
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
+from typing import ClassVar
 
 from engine.memory.ledger import Item, Lease, Ledger
 from engine.programs.kv_config import PAGE_TOKENS
@@ -43,6 +45,7 @@ class Page:
 
     slab: Slab
     offset: int
+    last_move: ClassVar[object] = object()  # It is replaced whenever any page moves.
 
     @cached_property
     def address(self) -> int:
@@ -57,6 +60,7 @@ class Page:
         """Record that the page now lives at `offset` in `slab`. The caller must copy the contents."""
         self.slab, self.offset, slab.pages[offset] = slab, offset, self
         vars(self).pop("address", None)
+        Page.last_move = object()
 
     def exchange(self, other: "Page") -> None:
         """Swap the locations of two pages, so that each refers to the other's contents without any copying.
@@ -66,6 +70,28 @@ class Page:
         slab, offset = self.slab, self.offset
         self.move_to(other.slab, other.offset)
         other.move_to(slab, offset)
+
+
+class PageAddresses:
+    """Packs the addresses of a page table, and keeps them for the next step, whose table is mostly the same or longer.
+
+    Looking up all the pages of a long context would take longer than all the rest of preparing a step.
+    """
+
+    def __init__(self) -> None:
+        self._pages: list[Page | None] = []
+        self._packed, self._last_move = b"", Page.last_move
+
+    def packed(self, pages: list[Page | None]) -> bytes:
+        """Return each page's address as a uint64, and 0 for None."""
+        if self._last_move is Page.last_move and pages == self._pages:
+            return self._packed
+        if self._last_move is not Page.last_move or pages[: len(self._pages)] != self._pages:
+            self._pages, self._packed, self._last_move = [], b"", Page.last_move
+        added = pages[len(self._pages) :]
+        self._packed += array("Q", [page.address if page else 0 for page in added]).tobytes()
+        self._pages += added
+        return self._packed
 
 
 @dataclass(eq=False)
@@ -101,6 +127,7 @@ class PagePool:
         self.slab_bytes = ledger.charge(self.pages_per_slab * page_bytes)
         self.live_pages = 0
         self._slabs: list[Slab] = []
+        self._full_slabs = 0  # At least this many of the first slabs have no free place.
 
     def bytes_for(self, pages: int) -> int:
         """Return the bytes that this many pages cost, in whole slabs."""
@@ -134,6 +161,7 @@ class PagePool:
             # Vacating the emptiest slabs needs the fewest copies. Unallocated slabs are vacated before any others, so
             # that nothing is copied into one.
             self._slabs.sort(key=lambda slab: (slab.lease.is_allocated, len(slab.pages)), reverse=True)
+            self._full_slabs = 0
             while len(self._slabs) > ceil_div(self.live_pages, self.pages_per_slab):
                 self._vacate(self._slabs.pop())
 
@@ -146,11 +174,11 @@ class PagePool:
 
     def _claim_places(self, wanted: int) -> list[tuple[Slab, int]]:
         places: list[tuple[Slab, int]] = []
-        for slab in self._slabs:
-            if len(places) == wanted:
-                break
-            while slab.free_offsets and len(places) < wanted:
+        while len(places) < wanted:
+            if (slab := self._slabs[self._full_slabs]).free_offsets:
                 places.append((slab, slab.free_offsets.pop()))
+            else:
+                self._full_slabs += 1
         return places
 
 

@@ -1,20 +1,22 @@
 """The page allocator under random operations, including page exchanges and slabs that are not yet allocated."""
 
 import random
+from array import array
+from itertools import count
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.memory.ledger import Ledger
-from engine.memory.pages import PagePool
+from engine.memory.pages import Page, PageAddresses, PagePool
 from engine.units import GIB, KIB, MIB
 
 
 class Tags:
     """A buffer that holds one value for each page."""
 
-    def __init__(self, lease):
-        self.by_offset = {}
+    def __init__(self, lease, address=0):
+        self.by_offset, self.address = {}, address
 
     def copy_from(self, offset, source, source_offset, nbytes):
         self.by_offset[offset] = source.by_offset.get(source_offset)
@@ -51,3 +53,25 @@ def test_each_page_keeps_a_place_and_its_contents_and_the_cost_follows_their_num
         assert 0 <= ledger.leased_bytes // pool.slab_bytes * pool.pages_per_slab - len(tags) < pool.pages_per_slab
     pool.release(list(tags))
     assert ledger.leased_bytes == 0
+
+
+@given(st.integers())
+def test_packed_addresses_follow_a_table_as_it_grows_changes_and_moves(seed):
+    rng, ledger, starts = random.Random(seed), Ledger("test", 64 * GIB, 2 * MIB), count(GIB, GIB)
+    pool, addresses, table = PagePool(ledger, 700 * KIB), PageAddresses(), []
+    for move in rng.choices(("grow", "pad", "release", "exchange", "shuffle", "nothing"), k=40):
+        pages = list(filter(None, table))
+        if move == "grow":
+            table += pool.take(rng.randrange(5))
+            ledger.allocate(lambda lease: Tags(lease, next(starts)))
+        elif move == "pad":
+            table.append(None)
+        elif move == "release" and pages:
+            table.remove(page := rng.choice(pages))
+            pool.release([page])
+        elif move == "exchange" and len(pages) > 1:
+            Page.exchange(*rng.sample(pages, 2))
+        elif move == "shuffle":
+            rng.shuffle(table)
+        expected = [page.slab.lease.buffer.address + page.offset if page else 0 for page in table]
+        assert array("Q", addresses.packed(table)).tolist() == expected
