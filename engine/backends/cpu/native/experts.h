@@ -160,6 +160,17 @@ INLINE void write_expert_panel(const Op *op, const Step *step, ExpertTile rows, 
     }
 }
 
+// Prefetches what write_expert_panel reads and writes.
+INLINE void fetch_expert_outputs(const Op *op, const Step *step, ExpertTile rows, int panel) {
+    int width = op->out_width;
+    size_t start = (size_t)rows.first * width + panel * PANEL_ROWS;
+    const float *gates = resolve(step, op->other);
+    const ActivationBlock *blocks = resolve(step, op->blocks);
+    if (gates) fetch_outputs(gates + start, width, rows.count);
+    if (blocks) __builtin_prefetch(blocks + (size_t)rows.first * (width / PANEL_ROWS) + panel * rows.count, 1);
+    else fetch_outputs((const float *)resolve(step, op->out) + start, width, rows.count);
+}
+
 static void expert_product(const Op *op, const Step *step, int item) {
     int items = items_per_expert_tile(op, step), panel = item % items;
     int place = item / items, share_tiles = tiles_per_share(op, step);
@@ -184,6 +195,7 @@ static void expert_product(const Op *op, const Step *step, int item) {
     };
     tile.totals = tile.stretch_bits ? sums + tile.panels * tile.rows : sums;
     memset(sums, 0, (tile.totals - sums + tile.panels * tile.rows) * sizeof *sums);
+    fetch_expert_outputs(op, step, rows, panel);
     unsigned mode = step->beside_card ? flush_denormals() : 0;
     tiles_by_type[op->type].accumulate(tile);
     if (tile.stretch_bits) end_stretch(tile);

@@ -7,9 +7,9 @@
 #include <string.h>
 
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,avxvnni,fma,f16c"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,avxvnni,fma,f16c,prfchw"))), apply_to = function)
 #else
-#pragma GCC target("avx2,avxvnni,fma,f16c")
+#pragma GCC target("avx2,avxvnni,fma,f16c,prfchw")
 #endif
 
 #define KERNELS avx_vnni_kernels

@@ -50,6 +50,8 @@ static void matmul(const Op *op, const Step *step, int item) {
     tile.panels = ceil_div(ceil_div(op->out_width, PANEL_ROWS) - tile.first_panel, tile.panel_step);
     tile.first_row = item / tile.panel_step * TILE_ROWS;
     tile.rows = min(TILE_ROWS, tile.x_rows - tile.first_row);
+    const float *out = row_of(step, op->out, op->out_width, tile.first_row);
+    fetch_outputs(out + tile.first_panel * PANEL_ROWS, op->out_width, tile.rows);
     memset(sums, 0, tile.panels * tile.rows * sizeof *sums);
     tiles_by_type[op->type].accumulate(tile);
     for (int index = 0; index < tile.panels; index++) write_panel(op, step, &tile, index);

@@ -3,8 +3,8 @@
 // A stage is the operations from one barrier (an Order of WAITS) to the next. Its items are divided into a contiguous
 // share for each thread, so that each thread reads its weights sequentially. A thread that finishes its own share takes
 // items from the others. A stage starts when all earlier items are done, whichever threads did them. So no thread waits
-// for another to arrive, and a thread that the system deschedules delays the rest only if it had claimed items. For
-// the same reason the cores need not be equal: a slower one just takes fewer items.
+// for another to arrive, and a thread that the system deschedules delays the rest only if it was in the middle of an
+// item. For the same reason the cores need not be equal: a slower one just takes fewer items.
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -17,7 +17,6 @@ enum {
     SPIN_NS = 100 * 1000,       // Longer than most waits, unless the awaited thread has been descheduled.
     LINGER_NS = 500 * 1000,     // Longer than the gap between two steps, so that decoding needs no wake-ups.
     SPINS_PER_CLOCK_READ = 64,  // Reading the clock is a system call on some virtual machines.
-    MAX_CLAIMED_ITEMS = 8,
     TINY_ROWS = 16,
     STACK_BYTES = 1 << 20,
 };
@@ -133,21 +132,18 @@ static void run_item(const Pool *pool, Stage *stage, int item) {
     while (++op < stage->ops_end && op->order == FOLLOWS);
 }
 
-// Runs the unclaimed items of one share, and returns how many this thread claimed. A claim waits for the thread's
-// stores, and no weights are fetched meanwhile, so it takes several items. Near the share's end it takes one, so that a
-// slow thread holds little that a faster one could start. An atomic addition would not do, because a thread that is
-// late could claim an item of the next stage.
+// Runs the unclaimed items of one share, and returns how many this thread claimed. It claims one at a time, so that a
+// slow thread never holds work that a faster one could start. An atomic addition would not do for that, because a
+// thread that is late could claim an item of the next stage.
 static int drain_share(Pool *pool, Stage *stage, int share) {
     int start = share_start(pool, stage, share), end = share_start(pool, stage, share + 1), done = 0;
     if (start == end) return 0;
     atomic_int *next_item = &pool->threads[share].next_item;
-    for (int seen = *next_item, item; (item = max(seen, start)) < end;) {
-        int claim_end = item + max(1, min(MAX_CLAIMED_ITEMS, (end - item) / 4));
-        if (!atomic_compare_exchange_weak(next_item, &seen, claim_end)) continue;
-        for (; item < claim_end; item++, done++)
+    for (int seen = *next_item, item; (item = max(seen, start)) < end;)
+        if (atomic_compare_exchange_weak(next_item, &seen, item + 1)) {
             if (!pool->abandoned) run_item(pool, stage, item);
-        seen = *next_item;
-    }
+            done++, seen = *next_item;
+        }
     return done;
 }
 

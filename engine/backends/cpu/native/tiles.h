@@ -15,6 +15,7 @@ enum {
     // 3% slower, and fetching less than a whole block ahead takes up to twice as long.
     PAST_BLOCK_BYTES = PANEL_IN_REGISTERS ? 3072 : 0,
     MIN_AHEAD_BYTES = 1024,
+    MAX_FETCHED_ROWS = 16,
 };
 
 typedef float PanelSums[PANEL_ROWS];
@@ -45,6 +46,13 @@ INLINE void fetch_share(Format format, const uint8_t *block, int share) {
     int share_bytes = format.block_bytes * LANES / groups_of(format);
     int ahead_bytes = max(format.block_bytes * PANEL_ROWS + PAST_BLOCK_BYTES, MIN_AHEAD_BYTES);
     UNROLL for (int at = 0; at < share_bytes; at += 64) fetch_soon(block, ahead_bytes + share * share_bytes + at);
+}
+
+// Prefetches one panel's outputs, for writing. Another core has often just read them, and no weights are fetched while
+// a thread waits for them. With many rows that wait is short beside the arithmetic.
+INLINE void fetch_outputs(const float *first, int width, int rows) {
+    for (int row = 0; rows <= MAX_FETCHED_ROWS && row < rows; row++)
+        UNROLL for (int at = 0; at < PANEL_ROWS; at += 16) __builtin_prefetch(first + (size_t)row * width + at, 1);
 }
 
 #define EACH_GROUP(index)                                                                  \
