@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from engine.backends.batch import Batch
-from engine.backends.cuda.check import batches, comparison, deepseek
+from engine.backends.cuda.check import batches, comparison, deepseek, sampling
 from engine.backends.cuda.check.comparison import Array
 from engine.backends.cuda.check.excerpts import caches_written, stores_into
 from engine.backends.cuda.check.miniature import Miniature
@@ -25,7 +25,6 @@ from engine.backends.cuda.launches import launches_of
 from engine.backends.cuda.tiles import Choices
 from engine.backends.device import Bindings
 from engine.backends.oracle.device import OracleStep
-from engine.backends.oracle.sampling import sample
 from engine.memory.host import HostBuffer
 from engine.memory.ledger import Buffer, Item, Lease, Ledger
 from engine.memory.pages import Page, Slab
@@ -40,7 +39,6 @@ if TYPE_CHECKING:
 MAX_ROWS = 67  # Enough to fill a tile and begin another.
 MAX_SAMPLED_ROWS = 8
 NOT_A_NUMBER = 0xFF  # Any float type reads as NaN if all its bytes have this value.
-TEMPERATURE_NUDGES = (1 - 1e-4, 1 + 1e-4)
 
 Operand = TypeVar("Operand")
 
@@ -122,6 +120,8 @@ class Trial:
             # A rollback reruns the recurrent operations on a tree's accepted tokens, so test that as well.
             if not found and all(_operands(op, Recurrent) for op in self.program.ops):
                 found = self._compare(launches, [*map(batches.after_acceptance, self._batches())], writers)
+            for error in sampling.FILTER_ERRORS if any(isinstance(op, ops.Sample) for op in self.program.ops) else ():
+                found = found or self._compare(launches, self._batches(), writers, error)
         return found
 
     def _sizes(self) -> list[int]:
@@ -210,7 +210,11 @@ class Trial:
             seen.update(ops.scratch_of(op))
 
     def _compare(
-        self, launches: Sequence[Launch], both: Sequence[Batch], writers: dict[object, list[Launch]]
+        self,
+        launches: Sequence[Launch],
+        both: Sequence[Batch],
+        writers: dict[object, list[Launch]],
+        filter_error: float | None = None,
     ) -> Disagreement | None:
         card_batch, host_batch = both
         oracle = _Oracle(self.program, self._host.scratch.buffer, host_batch, self._weights)
@@ -222,6 +226,9 @@ class Trial:
         for _, together in groupby(launches, key=lambda launch: [*map(id, launch.sources)]):
             group = list(together)
             sources, errors = group[0].sources, [0.0]
+            if filter_error and isinstance(op := sources[0], ops.Sample):
+                seeded = sampling.with_telling_seeds(oracle.scratch(op.logits), host_batch, filter_error)
+                card_batch.sampling_rows = host_batch.sampling_rows = seeded
             for launch in group:
                 self._device.run_unchecked(launch, self._bindings, card_batch)
             done += len(sources)
@@ -270,7 +277,7 @@ class Trial:
             for values in (actual["scale"], actual["scaled_sum"]) if op.out.format is Format.BLOCKS else [actual]:
                 values *= norm_factors
         if isinstance(op, ops.Sample):
-            _allow_near_ties(op, actual, oracle)
+            sampling.allow_near_ties(oracle.scratch(op.logits), batch, actual, expected)
         elif isinstance(op, deepseek_ops.SelectEntries):
             deepseek.allow_near_ties(op, actual, oracle)
         rows = (
@@ -350,21 +357,6 @@ def _in_other_order(op: ops.Op, state: Array) -> Array:
     if not isinstance(op, ops.DeltaRule):
         return state
     return state.reshape(-1, op.head_dim, op.head_dim).swapaxes(1, 2).ravel()
-
-
-def _allow_near_ties(op: ops.Sample, actual: Array, oracle: _Oracle) -> None:
-    """Accept the card's sampled token wherever the oracle samples it too at a very slightly different temperature.
-
-    Such a token replaces the oracle's result. The card's exponential rounds differently from NumPy's, which can change
-    the token in a near tie.
-    """
-    expected = oracle.scratch(op.out)
-    for output in np.flatnonzero(actual["token"] != expected["token"]):
-        sampling, logits = oracle.batch.sampling_rows[output], oracle.scratch(op.logits)[output]
-        for nudge in TEMPERATURE_NUDGES:
-            sampled = sample(logits, sampling._replace(temperature=sampling.temperature * nudge), oracle.batch)
-            if sampled[0] == actual["token"][output, 0]:
-                expected[output, 0] = sampled
 
 
 def _norm_factors(norm: ops.Op, oracle: _Oracle) -> Array:
