@@ -52,7 +52,7 @@ def draw(results: Results) -> Figure:
     for axes, (comparison, measures) in zip(column, panels, strict=True):
         for row, measure in enumerate(measures):
             _draw_row(axes, row, comparison, measure, colours)
-        axes.set_title(comparison.title, loc="left", fontsize="medium", fontweight="bold")
+        axes.set_title(comparison.title, loc="left", fontsize="medium", fontweight="bold", wrap=True)
         axes.set_yticks(range(len(measures)), [measure.label for measure in measures])
         axes.set_ylim(len(measures) - 0.5, -0.5)
         axes.xaxis.set_major_formatter("{x:g}×")

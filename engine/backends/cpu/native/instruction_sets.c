@@ -56,3 +56,16 @@ EXPORT const Kernel *kernels_for(const char *name) {
 #endif
     return strcmp(name, "portable") == 0 ? portable_kernels : NULL;
 }
+
+bool prefers_non_temporal;
+
+#if defined(__x86_64__)
+// Only Zen 5 is known to gain from non-temporal prefetches. They fill the L1 cache, which is slower on Zen 4.
+__attribute__((constructor)) static void choose_prefetches(void) {
+    enum { ZEN_5_FAMILY = 0x1a };
+    unsigned eax, ebx, ecx, edx;
+    bool is_amd = __get_cpuid(0, &eax, &ebx, &ecx, &edx) && ebx == signature_AMD_ebx;
+    if (!is_amd || !__get_cpuid(1, &eax, &ebx, &ecx, &edx)) return;
+    prefers_non_temporal = (eax >> 8 & 15) + (eax >> 20 & 255) == ZEN_5_FAMILY;
+}
+#endif

@@ -180,6 +180,9 @@ typedef struct {
     void (*run)(const Op *, const Step *, int item);
 } Kernel;
 
+// Whether this processor streams weights as fast with non-temporal prefetches. instruction_sets.c sets it.
+extern __attribute__((visibility("hidden"))) bool prefers_non_temporal;
+
 INLINE void *resolve(const Step *step, Operand operand) {
     return operand.lease < 0 ? NULL : step->leases[operand.lease] + operand.offset;
 }

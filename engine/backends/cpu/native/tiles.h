@@ -42,10 +42,15 @@ INLINE const ActivationBlock *blocks_of(Tile tile, int group) {
 }
 
 // Prefetches one share of a later block of the panel. Calling it for each group and vector covers a whole block.
-INLINE void fetch_share(Format format, const uint8_t *block, int share) {
+INLINE void fetch_share(Format format, const uint8_t *block, int share, bool is_non_temporal) {
     int share_bytes = format.block_bytes * LANES / groups_of(format);
     int ahead_bytes = max(format.block_bytes * PANEL_ROWS + PAST_BLOCK_BYTES, MIN_AHEAD_BYTES);
-    UNROLL for (int at = 0; at < share_bytes; at += 64) fetch_soon(block, ahead_bytes + share * share_bytes + at);
+    int first = ahead_bytes + share * share_bytes;
+    if (is_non_temporal) {
+        UNROLL for (int at = 0; at < share_bytes; at += 64) fetch_once(block, first + at);
+    } else {
+        UNROLL for (int at = 0; at < share_bytes; at += 64) fetch_soon(block, first + at);
+    }
 }
 
 // Prefetches one panel's outputs, for writing. Another core has often just read them, and no weights are fetched while
@@ -71,7 +76,7 @@ INLINE void block_by_few_rows(Tile tile, Format format, Decoder decode, size_t s
         UNROLL for (int row = 0; row < rows; row++) sums[row * PANEL_VECTORS] = totals[row * PANEL_VECTORS];
         EACH_GROUP(index) {
             if (index % 2 == 0 || format.unrolled_groups == 1) FORGET_LOADS;
-            fetch_share(format, block, v * groups_of(format) + index);
+            fetch_share(format, block, v * groups_of(format) + index, false);
             Group group = centred(format, decode((Block){block, v * LANES}, index));
             dot_block(format, (Decoded){&group, group.q, 1, 1}, blocks_of(tile, index), rows, terms, sums);
         }
@@ -89,7 +94,7 @@ INLINE void block_by_rows(Tile tile, Format format, Decoder decode, size_t step_
         Group decoded[PANEL_VECTORS];
         Words q[8 * PANEL_VECTORS];
         NO_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-            fetch_share(format, block, index * PANEL_VECTORS + v);
+            fetch_share(format, block, index * PANEL_VECTORS + v, false);
             Group group = centred(format, decode((Block){block, v * LANES}, index));
             if (!in_place) UNROLL for (int word = 0; word < 8; word++) q[word * PANEL_VECTORS + v] = group.q[word];
             UNROLL for (int run = 0; run <= format.scale_per_half; run++) {
@@ -105,12 +110,14 @@ INLINE void block_by_rows(Tile tile, Format format, Decoder decode, size_t step_
 // Multiplies one block by any number of rows, with the whole panel's weights in registers. It takes two rows at a time:
 // more are no faster, since the processor overlaps successive pairs.
 INLINE void block_in_registers(Tile tile, Format format, Decoder decode, int rows, int terms) {
+    // A decode step reads each weight once. If the weights pass the caches by, the host's code and data stay there.
+    bool is_non_temporal = prefers_non_temporal && tile.x_rows <= MAX_FETCHED_ROWS;
     EACH_GROUP(index) {
         FORGET_LOADS;
         Group groups[PANEL_VECTORS];
         Words q[8 * PANEL_VECTORS];
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-            fetch_share(format, tile.weights, index * PANEL_VECTORS + v);
+            fetch_share(format, tile.weights, index * PANEL_VECTORS + v, is_non_temporal);
             groups[v] = centred(format, decode((Block){tile.weights, v * LANES}, index));
             UNROLL for (int word = 0; word < 8; word++) q[word * PANEL_VECTORS + v] = groups[v].q[word];
         }

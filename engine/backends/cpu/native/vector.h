@@ -69,6 +69,11 @@ INLINE void fetch_soon(const void *base, intptr_t offset) {
     __builtin_prefetch((void *)((intptr_t)base + offset), 0, 4 - FETCH_LEVEL);
 }
 
+// Prefetches a line that will be read only once, so that it does not displace others from the outer caches.
+INLINE void fetch_once(const void *base, intptr_t offset) {
+    __builtin_prefetch((void *)((intptr_t)base + offset), 0, 0);
+}
+
 INLINE void store(float *target, Floats x) { memcpy(target, &x, sizeof x); }
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 
