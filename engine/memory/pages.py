@@ -84,9 +84,10 @@ class PageAddresses:
 
     def packed(self, pages: list[Page | None]) -> bytes:
         """Return each page's address as a uint64, and 0 for None."""
-        if self._last_move is Page.last_move and pages == self._pages:
+        has_moved = self._last_move is not Page.last_move
+        if not has_moved and pages == self._pages:  # A fast path, since slicing would touch every page.
             return self._packed
-        if self._last_move is not Page.last_move or pages[: len(self._pages)] != self._pages:
+        if has_moved or pages[: len(self._pages)] != self._pages:
             self._pages, self._packed, self._last_move = [], b"", Page.last_move
         added = pages[len(self._pages) :]
         self._packed += array("Q", [page.address if page else 0 for page in added]).tobytes()

@@ -15,7 +15,7 @@ enum {
     // 3% slower, and fetching less than a whole block ahead takes up to twice as long.
     PAST_BLOCK_BYTES = PANEL_IN_REGISTERS ? 3072 : 0,
     MIN_AHEAD_BYTES = 1024,
-    MAX_FETCHED_ROWS = 16,
+    MAX_FETCHED_ROWS = 16,  // The most rows for which outputs are prefetched, and weights may bypass the caches.
 };
 
 typedef float PanelSums[PANEL_ROWS];
